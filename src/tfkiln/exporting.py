@@ -10,8 +10,9 @@ from typing import Any
 from tfkiln import pipeline
 from tfkiln.errors import Error, check_choice, did_you_mean
 from tfkiln.ir import Module
-from tfkiln.rewrite.passes import Instruments, Pass
+from tfkiln.rewrite.passes import Instruments
 from tfkiln.shrinking import Shrinking
+from tfkiln.tf.passes.ranks import assume_ranks
 
 _WRITERS = {
     "tflite": ("tflite", "write_tflite"),
@@ -40,19 +41,12 @@ def export(
     write = _writer(target, options)
     if options.get("stage") != "tf":
         keep_unknown = bool(options.get("allow_custom_ops") or options.get("allow_select_tf_ops"))
-        module = pipeline.to_core(module, instruments, keep_unknown, before_lowering=_early_passes(target))
+        early_passes = [assume_ranks] if target in _NEEDING_RANKS else []
+        module = pipeline.to_core(module, instruments, keep_unknown, before_lowering=early_passes)
         shrinking.apply(module, int8_throughout=target == "tflite")
     elif shrinking.is_wanted:
         raise Error("quantising and memory budgets come after the tf stage. Write the core stage instead.")
     write(module, path)
-
-
-def _early_passes(target: str) -> list[Pass]:
-    if target not in _NEEDING_RANKS:
-        return []
-    from tfkiln.backends.tflite import assume_ranks
-
-    return [assume_ranks]
 
 
 def _writer(target: str, options: Mapping[str, Any]) -> Callable[[Module, Path], object]:

@@ -5,13 +5,12 @@ from typing import Any
 
 from tfkiln.backends.tflite.converter import to_tfl
 from tfkiln.backends.tflite.options import Options
-from tfkiln.backends.tflite.ranks import assume_ranks
 from tfkiln.backends.tflite.serialise import serialise
 from tfkiln.files import staged
 from tfkiln.formats.flatbuffer_model import write_model
 from tfkiln.ir import Module
 
-__all__ = ["Options", "assume_ranks", "to_tfl", "write_tflite"]
+__all__ = ["Options", "to_tfl", "write_tflite"]
 
 
 def write_tflite(core_module: Module, path: Path, **options: Any) -> None:

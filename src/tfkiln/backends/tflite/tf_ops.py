@@ -1,5 +1,6 @@
 """The `tf.*` ops that lowering left: a few are builtins at any rank, and the rest can be Flex or custom ops."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,56 +12,25 @@ from tfkiln.backends.tflite.vocabulary import indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import DType, Function, Module, Op, PartialShape, TensorType
 from tfkiln.ir.dependencies import functions_named
-from tfkiln.ir.dtypes import BOOL, F32, I32, I64
+from tfkiln.ir.dtypes import BOOL
 from tfkiln.tf import vocabulary
+from tfkiln.tf.passes.ranks import REDUCTIONS, works_at_any_rank
 
-# What an op on tensors of unknown rank becomes, by the dtypes that the builtin takes.
-_AT_ANY_RANK = {
-    (F32, I32, I64): {
-        "Add": "add",
-        "AddV2": "add",
-        "Sub": "sub",
-        "Mul": "mul",
-        "Neg": "neg",
-        "Maximum": "maximum",
-        "Minimum": "minimum",
-        "Equal": "equal",
-        "NotEqual": "not_equal",
-        "Less": "less",
-        "LessEqual": "less_equal",
-        "Greater": "greater",
-        "GreaterEqual": "greater_equal",
-    },
-    (F32,): {
-        "Div": "div",
-        "RealDiv": "div",
-        "Abs": "abs",
-        "Exp": "exp",
-        "Log": "log",
-        "Sqrt": "sqrt",
-        "Square": "square",
-        "Relu": "relu",
-        "Sigmoid": "logistic",
-        "Tanh": "tanh",
-    },
-    (BOOL,): {"LogicalAnd": "logical_and", "LogicalOr": "logical_or", "LogicalNot": "logical_not"},
+# The other ops that work at any rank have their builtin's name.
+_RENAMED = {
+    "AddV2": "add",
+    "RealDiv": "div",
+    "Sigmoid": "logistic",
+    "Max": "reduce_max",
+    "Min": "reduce_min",
+    "Prod": "reduce_prod",
 }
 
 
-_REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "reduce_max", "Min": "reduce_min", "Prod": "reduce_prod"}
-
-
-def _builtin_for(op: Op) -> str | None:
-    dtypes = [operand.type.dtype for operand in op.operands]
-    if op.kind in _REDUCTIONS:  # Over axes that are known only at run time.
-        return _REDUCTIONS[op.kind] if dtypes == [F32, I32] else None
-    return next(
-        (kinds[op.kind] for taken, kinds in _AT_ANY_RANK.items() if op.kind in kinds and dtypes[0] in taken), None
-    )
-
-
-def works_at_any_rank(op: Op) -> bool:
-    return _builtin_for(op) is not None or (op.kind == "ToBool" and op.operands[0].type.dtype in (BOOL, F32, I32, I64))
+def _make_builtin(op: Op) -> None:
+    builtin = _RENAMED.get(op.kind) or re.sub("(?<=.)(?=[A-Z])", "_", op.kind).lower()
+    attrs = {"keep_dims": op.attrs["keep_dims"]} if op.kind in REDUCTIONS else {}
+    op.name, op.attrs = f"tfl.{builtin}", dict(UNFUSED) if builtin in ("add", "sub", "mul", "div") else attrs
 
 
 def _truth(b: Builder, x: Tensor) -> Tensor:
@@ -75,12 +45,11 @@ def convert_tf_ops(function: Function, module: Module, options: Options) -> None
         if not op.name.startswith("tf.") or op.regions or any(functions_named(op)):
             continue
         is_known = vocabulary.op_def(op.kind) is not None
-        if builtin := _builtin_for(op):
-            attrs = {"keep_dims": op.attrs["keep_dims"]} if op.kind in _REDUCTIONS else {}
-            op.name, op.attrs = f"tfl.{builtin}", dict(UNFUSED) if builtin in ("add", "sub", "mul", "div") else attrs
-        elif works_at_any_rank(op):
+        if op.kind == "ToBool" and works_at_any_rank(op):
             b = Builder(function, before=op)
             op.replace([_truth(b, *b.operands(op)).value])
+        elif works_at_any_rank(op):
+            _make_builtin(op)
         elif is_known and options.allow_select_tf_ops:
             _make_custom(op, f"Flex{op.kind}", _flex_options(op, module))
         elif not is_known and options.allow_custom_ops:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tfkiln.backends.native.codegen.elements import c_type
 from tfkiln.core.elementwise import real_dtype
 from tfkiln.ir import Array, Module, Signature, TensorType, Value
+from tfkiln.tf.passes.ranks import assumption_about
 
 MANIFEST = "library.json"
 
@@ -70,12 +71,12 @@ def _identifier(text: str, stem: str) -> str:
 
 
 def describe(key: str, identifier: str, signature: Signature, module: Module) -> Entry:
-    function, assumed = module.functions[signature.function], module.attrs.get("tfl.assumed_ranks", {})
+    function = module.functions[signature.function]
 
     def ports(names: Sequence[str], values: Sequence[Value], stem: str, defaults: dict[str, Array]) -> list[Port]:
         members = zip(names, identifiers(names, stem), values, strict=False)
         return [Port(name, member, value.type, defaults.get(name)) for name, member, value in members]
 
     inputs = ports(signature.inputs, function.arguments, "input", signature.defaults)
-    inputs = [replace(port, is_flat=assumed.get((*signature.inputs, port.name)) == "flat") for port in inputs]
+    inputs = [replace(port, is_flat=assumption_about(module, signature, port.name) == "flat") for port in inputs]
     return Entry(key, identifier, inputs, ports(signature.outputs, function.results, "output", {}))

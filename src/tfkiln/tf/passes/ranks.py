@@ -1,0 +1,81 @@
+"""Ranks for the inputs that have none, as placeholders without a shape do. An export is written for one rank."""
+
+import math
+from typing import Literal
+
+from tfkiln.core.tangles import TangledSizesError
+from tfkiln.errors import Error
+from tfkiln.ir import OPEN, Function, Module, Op, Signature, TensorType, Value
+from tfkiln.ir.dtypes import BOOL, F32, I32, I64
+from tfkiln.tf.walk import lower_function
+
+Assumption = Literal["flat", "checked"]
+
+_HIGHEST_TRIED = 5
+_ASSUMED = "tfkiln.assumed_ranks"
+_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+_AT_ANY_RANK = {
+    (F32, I32, I64): ("Add", "AddV2", "Sub", "Mul", "Neg", "Maximum", "Minimum", *_COMPARISONS),
+    (F32,): ("Div", "RealDiv", "Abs", "Exp", "Log", "Sqrt", "Square", "Relu", "Sigmoid", "Tanh"),
+    (BOOL,): ("LogicalAnd", "LogicalOr", "LogicalNot"),
+    (BOOL, F32, I32, I64): ("ToBool",),
+}
+REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod")
+
+
+def works_at_any_rank(op: Op) -> bool:
+    """Such an op is no reason to choose a rank: a target keeps it open, or asks the user for one."""
+    dtypes = [operand.type.dtype for operand in op.operands]
+    if op.kind in REDUCTIONS:
+        return dtypes == [F32, I32]
+    return any(op.kind in kinds and dtypes[0] in taken for taken, kinds in _AT_ANY_RANK.items())
+
+
+def assumption_about(module: Module, entry: Signature, name: str) -> Assumption | None:
+    """`flat` if the input is only reshaped, and is taken as a vector; `checked` if its rank was chosen for it."""
+    assumed: dict[tuple[str, ...], Assumption] = module.attrs.get(_ASSUMED, {})
+    return assumed.get((*entry.inputs, name))
+
+
+def assume_ranks(prepared: Module) -> None:
+    """Give each the lowest rank at which the model is valid, if it needs one. It follows the tf stage."""
+    assumed: dict[tuple[str, ...], Assumption] = {}
+    for entry in prepared.signatures.values():
+        function = prepared.functions[entry.function]
+        unranked = {name: x for name, x in zip(entry.inputs, function.arguments, strict=False) if x.type.dims is None}
+        if not unranked or not _count_stuck(function):
+            continue
+        for name, argument in list(unranked.items()):
+            if all(user.name == "tf.Reshape" and user.operands[1] is not argument for user in argument.users):
+                argument.type, assumed[(*entry.inputs, name)] = TensorType(argument.type.dtype, (OPEN,)), "flat"
+                del unranked[name]
+        for argument in unranked.values():
+            _give_lowest_rank(function, argument)
+        stuck = _count_stuck(function)
+        for name, argument in unranked.items():
+            ranked, argument.type = argument.type, TensorType(argument.type.dtype)
+            if _count_stuck(function) > stuck:
+                argument.type, assumed[(*entry.inputs, name)] = ranked, "checked"
+    prepared.attrs[_ASSUMED] = assumed
+
+
+def _give_lowest_rank(function: Function, argument: Value) -> None:
+    """One that is reshaped by its own shape is valid at any rank, and is most likely a batch of rows."""
+    is_batch = {user.name for user in argument.users} == {"tf.Shape", "tf.Reshape"}
+    ranks = sorted(range(_HIGHEST_TRIED + 1), key=lambda rank: is_batch and rank < 2)
+    for dims in (*((OPEN,) * rank for rank in ranks), None):
+        argument.type = TensorType(argument.type.dtype, dims)
+        if _count_stuck(function) < math.inf:
+            break
+
+
+def _count_stuck(function: Function) -> float:
+    """How many ops wait for a rank; infinity if the model is not valid so."""
+    try:
+        lowered = lower_function(function, None, True)
+    except TangledSizesError:
+        return 0
+    except Error:
+        return math.inf
+    unlowered = (op for op in lowered.walk() if op.name.startswith("tf.") and not works_at_any_rank(op))
+    return sum(any(value.type.dims is None for value in op.operands) for op in unlowered)
