@@ -6,6 +6,7 @@ from support.core_programs import assert_same, traced
 from support.core_semantics import normal
 
 from tfkiln import Error, core
+from tfkiln.analysis.noise import decibels
 from tfkiln.backends.reference import Interpreter
 from tfkiln.core.fake_quant import fake_quant
 from tfkiln.core.quantised import Grid, NarrowWeights
@@ -13,7 +14,7 @@ from tfkiln.ir import Module, Signature
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dtypes import F32, I8
 from tfkiln.ir.verifier import verify_function
-from tfkiln.runtime.quantisation import decibels, quantise
+from tfkiln.runtime.quantisation import quantise
 from tfkiln.transforms.quantise.units import integer_unit
 
 SAMPLES = np.random.default_rng(1).normal(size=(9, 4, 6, 6, 8)).astype(np.float32)

@@ -7,8 +7,9 @@ from support.litert import module_of, operators, runner
 
 import tfkiln
 from tfkiln import core
+from tfkiln.analysis.noise import decibels
 from tfkiln.backends.tflite import write_tflite
-from tfkiln.runtime.quantisation import decibels, quantise
+from tfkiln.runtime.quantisation import quantise
 
 IMAGES, WORDS = normal(8, 8, 8, 16), np.arange(8, dtype=np.int32) * 9
 

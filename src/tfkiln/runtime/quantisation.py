@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
+from tfkiln.analysis.noise import decibels
 from tfkiln.errors import BlockedError, Blocker, Error, check_choice
 from tfkiln.ir import Array, Function, Module, Value
 from tfkiln.ir.cloning import Cloner, clone_function
@@ -55,16 +54,6 @@ def quantise(
         if io_type == "int8":
             _make_ends_int8(function, signature.inputs, signature.outputs)
         module.functions[signature.function] = function
-
-
-def decibels(exact: Sequence[Array], approximate: Sequence[Array]) -> float:
-    """The signal-to-noise ratio over all finite values. Arrays of other shapes have none."""
-    if any(a.shape != b.shape for a, b in zip(exact, approximate, strict=True)):
-        return -math.inf
-    want, got = (np.concatenate([x.ravel() for x in side]).astype(np.float64) for side in (exact, approximate))
-    finite = np.isfinite(want)
-    signal, noise = np.square(want[finite]).sum(), np.square(want[finite] - got[finite]).sum()
-    return math.inf if noise == 0 else 10 * math.log10(signal / noise) if signal > 0 and noise < math.inf else -math.inf
 
 
 class _Runner:
