@@ -150,3 +150,22 @@ def test_float64_is_refused_whole_or_narrowed(path):
         write_tflite(module_of(lambda b, x: core.exp(x) + x, x), path)
     assert not path.exists()
     same_on_litert(path, lambda b, x: core.exp(x) + x, x, narrow_float64=True)
+
+
+def test_uint64_orders_shifts_and_divides_exactly(path):
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(0, 2**64, 400, np.uint64) >> rng.choice(np.uint64([0, 0, 1, 30, 60]), 400) for _ in range(2))
+
+    def program(b, x, y):
+        return [x < y, x <= x, core.maximum(x, y), core.minimum(x, y), x >> 32, x >> y % 64, x // y, x % y]
+
+    same_on_litert(path, program, x, y | 1)
+
+
+def test_an_output_can_be_empty_after_it_was_not(path):
+    def program(b, x, rows):
+        rows = b.dim(rows)
+        return [core.reshape(x[:rows] * 2, (1, rows, x.shape[1], 1)), x[:rows], b.iota(rows)]
+
+    x = normal(4, 3)
+    same_on_litert(path, program, x, np.int32(3), also=[(x, np.int32(0)), (x, np.int32(2))])

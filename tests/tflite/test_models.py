@@ -140,3 +140,26 @@ def test_custom_ops_keep_their_attributes_and_names_can_go(tmp_path, path):
     assert operators(path) == ["Mine", "exp"] and b"secret" not in path.read_bytes()
     options = read_model(path)[0]["subgraphs"][0]["operators"][0]["custom_options"]
     assert flexbuffers.Loads(options.tobytes())["alpha"] == 0.25
+
+
+def test_variables_can_grow(tmp_path, path):
+    root, dtypes = tf.Module(), (tf.float32, tf.float16, tf.int32, tf.int8, tf.bool)
+    root.seen = [tf.Variable(tf.zeros([0, 3], dtype), shape=[None, 3]) for dtype in dtypes]
+
+    def serve(x):
+        grown = [seen.assign(tf.concat([seen, tf.cast(x, seen.dtype)], 0)) for seen in root.seen]
+        return {rows.dtype.name: tf.nn.softmax(tf.cast(rows, tf.float32)) for rows in grown}
+
+    saved(tmp_path, root, serving_default=(serve, tf.TensorSpec([None, 3], name="x"))).convert(path)
+    run = Interpreter(str(path)).get_signature_runner()
+    for x in (normal(2, 3), normal(900, 3), normal(1, 3)):
+        results = run(x=x)
+        for name, wanted in serve(x).items():
+            assert_close(results[name], wanted.numpy())
+
+
+def test_a_permutation_can_be_computed(tmp_path, path):
+    graph_model(tmp_path, lambda x: -tf.transpose(x, tf.where(x[0, 0] > 0, [1, 0], [0, 1])), [2, 3]).convert(path)
+    run, x = Interpreter(str(path)).get_signature_runner(), abs(normal(2, 3))
+    assert_close(run(**{"x:0": x})["y:0"], -x.T)
+    assert_close(run(**{"x:0": -x})["y:0"], x)

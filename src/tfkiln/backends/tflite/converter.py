@@ -15,6 +15,7 @@ from tfkiln.backends.tflite import (
     quantised,
     reshapes,
     state,
+    unsigned,
 )
 from tfkiln.backends.tflite import lowerings as lowerings
 from tfkiln.backends.tflite.blockers import blockers_in
@@ -97,7 +98,7 @@ def _select_kernels(function: Function, options: Options) -> None:
             if op.name in ("core.check", "core.require"):
                 op.erase()
     lstm.fuse_lstms(function, options.fuse_lstm)
-    simplifying = Rules(activations.rules, complex_numbers.rules, narrow_weights.rules)
+    simplifying = Rules(activations.rules, complex_numbers.rules, narrow_weights.rules, unsigned.rules)
     simplifying.on(*DEFINITIONS.keys() - {"core.constant"})(_make_empty)
     simplifying.on(*DEFINITIONS.keys() - {"core.widen_weights"})(_expand)
     simplifying.apply(function)

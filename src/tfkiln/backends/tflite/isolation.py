@@ -11,12 +11,28 @@ from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dependencies import values_used
 from tfkiln.ir.dtypes import I64
 
+_ALWAYS_DYNAMIC = ("while", "if", "where", "read_variable")
+# The operands whose values decide the shape of an op's result.
+_SIZING = {
+    **dict.fromkeys(("fill", "transpose_conv"), slice(1)),
+    **dict.fromkeys(("reshape", "broadcast_to", "pad", "padv2", "transpose", "topk_v2"), slice(1, 2)),
+    **dict.fromkeys(("resize_bilinear", "resize_nearest_neighbor", "strided_slice"), slice(1, None)),
+    "range": slice(None),
+}
+
 
 def isolate_regions(function: Function) -> None:
     _Subgraph(function, function.body, None).finish()
-    # A loop's result that is empty may have no memory at all, and then cannot be fetched.
     b, end = Builder(function, before=function.body.terminator), function.body.terminator
-    end.set_operands(copy_of(b.wrap(x)).value if x.op and x.op.regions and x.op.binds else x for x in end.operands)
+    end.set_operands(copy_of(b.wrap(x)).value if _keeps_old_memory(x) else x for x in end.operands)
+
+
+def _keeps_old_memory(output: Value) -> bool:
+    """A tensor that is sized as its op runs keeps its memory when it is empty. Python then refuses to fetch it."""
+    op, type = output.op, output.type
+    if op is None or type.is_static or not type.dtype.is_numeric:
+        return False
+    return op.kind in _ALWAYS_DYNAMIC or any(x.constant is None for x in op.operands[_SIZING.get(op.kind, slice(0))])
 
 
 def _is_weight(value: Value) -> bool:

@@ -1,19 +1,20 @@
 """Variables: either LiteRT keeps them between calls, or the caller does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from tfkiln.backends.tflite.vocabulary import tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.errors import Error
-from tfkiln.ir import Block, Function, Module, Op, Region, Signature, SymbolRef, TensorType, Variable
-from tfkiln.ir.dtypes import RESOURCE
+from tfkiln.ir import Block, DType, Function, Module, Op, Region, Signature, SymbolRef, TensorType, Variable
+from tfkiln.ir.dtypes import F16, F32, I16, I32, RESOURCE
 
 
 def hold_variables(module: Module) -> None:
     """Each entry point reads its variables first and assigns them last, once all its checks have passed."""
     names = dict.fromkeys(name for entry in module.entry_points() for name in (*entry.reads, *entry.writes))
     for entry in module.entry_points():
-        _read_and_assign(module.functions[entry.function], entry)
+        _read_and_assign(module.functions[entry.function], entry, module.variables)
     module.signatures = {key: replace(entry, reads=(), writes=()) for key, entry in module.signatures.items()}
     if names:
         _restore(initializer_of(module), [module.variables[name] for name in names])
@@ -71,19 +72,34 @@ def _handle(b: Builder, name: str) -> Tensor:
     return b.insert("tfl.var_handle", [], [TensorType(RESOURCE, ())], {"container": "", "shared_name": name})[0]
 
 
-def _read_and_assign(function: Function, entry: Signature) -> None:
+def _held_as(variable: Variable) -> DType:
+    """XNNPACK takes over float variables, and overruns one that grows. It leaves integers alone."""
+    dtype = variable.type.dtype
+    return dtype if variable.type.is_static else {F32: I32, F16: I16}.get(dtype, dtype)
+
+
+def _bits_as(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else tfl("bitcast", TensorType(dtype, x.type.dims), x)
+
+
+def _assign(variable: Variable, x: Tensor) -> None:
+    x.builder.insert("tfl.assign_variable", [_handle(x.builder, variable.name), _bits_as(x, _held_as(variable))])
+
+
+def _read_and_assign(function: Function, entry: Signature, variables: Mapping[str, Variable]) -> None:
     body = function.body
     b = Builder(function, before=body.first)
     for name, argument in zip(entry.reads, body.arguments[len(entry.inputs) :], strict=True):
-        argument.replace_uses(b.insert("tfl.read_variable", [_handle(b, name)], [argument.type])[0].value)
+        held = tfl("read_variable", TensorType(_held_as(variables[name]), argument.type.dims), _handle(b, name))
+        argument.replace_uses(_bits_as(held, argument.type.dtype).value)
     del body.arguments[len(entry.inputs) :]
     b = Builder(function, before=body.terminator)
     for name, value in zip(entry.writes, body.yielded[len(entry.outputs) :], strict=True):
-        b.insert("tfl.assign_variable", [_handle(b, name), b.wrap(value)])
+        _assign(variables[name], b.wrap(value))
     body.terminator.set_operands(body.yielded[: len(entry.outputs)])
 
 
 def _restore(initializer: Function, variables: Iterable[Variable]) -> None:
     b = Builder(initializer, before=initializer.body.first)
     for variable in variables:
-        b.insert("tfl.assign_variable", [_handle(b, variable.name), _saved(b, variable)])
+        _assign(variable, _saved(b, variable))

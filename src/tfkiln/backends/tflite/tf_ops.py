@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from tfkiln import core
+from tfkiln.backends.tflite.lowering import MOVABLE
 from tfkiln.backends.tflite.lowerings.elementwise import UNFUSED
+from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK
 from tfkiln.backends.tflite.options import Options
 from tfkiln.backends.tflite.vocabulary import indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import DType, Function, Module, Op, PartialShape, TensorType
 from tfkiln.ir.dependencies import functions_named
-from tfkiln.ir.dtypes import BOOL
+from tfkiln.ir.dtypes import BOOL, I32
 from tfkiln.tf import vocabulary
 from tfkiln.tf.passes.ranks import REDUCTIONS, works_at_any_rank
 
@@ -33,6 +35,13 @@ def _make_builtin(op: Op) -> None:
     op.name, op.attrs = f"tfl.{builtin}", dict(UNFUSED) if builtin in ("add", "sub", "mul", "div") else attrs
 
 
+def _has_computed_permutation(op: Op) -> bool:
+    """`vectorized_map` chooses one by the sizes that it meets."""
+    if op.kind != "Transpose" or (dims := op.operands[0].type.dims) is None:
+        return False
+    return len(dims) <= HIGHEST_RANK and op.result.type.dtype in MOVABLE and op.operands[1].type.dtype == I32
+
+
 def _truth(b: Builder, x: Tensor) -> Tensor:
     """A scalar is true unless it is zero; anything else is true if it has elements."""
     size = b.function.fresh_symbol()
@@ -50,6 +59,8 @@ def convert_tf_ops(function: Function, module: Module, options: Options) -> None
             op.replace([_truth(b, *b.operands(op)).value])
         elif works_at_any_rank(op):
             _make_builtin(op)
+        elif _has_computed_permutation(op):
+            op.name, op.attrs = "tfl.transpose", {}
         elif is_known and options.allow_select_tf_ops:
             _make_custom(op, f"Flex{op.kind}", _flex_options(op, module))
         elif not is_known and options.allow_custom_ops:

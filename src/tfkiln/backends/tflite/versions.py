@@ -1,7 +1,7 @@
 """The lowest version of each builtin that can run an op, so that a file loads on the oldest runtime possible."""
 
 from tfkiln.backends.tflite.quantised import Quantised
-from tfkiln.ir import Op
+from tfkiln.ir import Op, Value
 
 # The version that added a type, for the types that lowering lets through.
 _BY_TYPE = {
@@ -14,21 +14,23 @@ _BY_TYPE = {
     "conv_2d": {"int8": 3},
     "depthwise_conv_2d": {"int8": 3},
     "dequantize": {"int8": 2, "float16": 3, "int4": 6},
-    "dynamic_update_slice": {"int16": 4},
+    "dynamic_update_slice": {"float16": 3, "int16": 4},
     "equal": {"int8": 2, "string": 3},
     "not_equal": {"int8": 2, "string": 3},
-    "fill": {"bool": 2},
+    "fill": {"bool": 2, "string": 2, "int8": 3, "int16": 3},
     "fully_connected": {"int8": 4},
     "gather": {"int8": 2, "bool": 3, "int16": 4, "int4": 7},
-    "gather_nd": {"string": 2},
+    "gather_nd": {"string": 2, "int16": 3, "bool": 5},
     "reverse_v2": {"bool": 2, "int8": 3},
+    "split": {"int8": 2, "int32": 3, "int16": 4},
     "squeeze": {"string": 2},
     "strided_slice": {"int8": 2, "bool": 3},
     "transpose": {"int8": 2, "bool": 3, "int16": 5},
 }
 _INT8_IS_VERSION_2 = """
-    average_pool_2d batch_matmul gelu logistic max_pool_2d maximum mean minimum pad padv2 reduce_max reduce_min relu
-    relu6 resize_bilinear resize_nearest_neighbor softmax split sum tanh transpose_conv
+    abs arg_max arg_min average_pool_2d batch_matmul exp gelu greater greater_equal less less_equal log log_softmax
+    logistic max_pool_2d maximum mean minimum pack pad padv2 reduce_max reduce_min relu relu6 resize_bilinear
+    resize_nearest_neighbor rsqrt softmax sqrt squared_difference sum tanh topk_v2 transpose_conv
 """.split()  # noqa: SIM905
 _FOR_FIVE_AXES = {
     "transpose": 4,
@@ -58,12 +60,12 @@ def _for_options(op: Op) -> int:
         case "broadcast_to" | "copy_state":
             return 2
         case "fully_connected" if attrs.get("asymmetric_quantize_inputs"):
-            return 12
+            return 12 if _is_per_channel(op.operands[1]) or weights == "int4" else 9
         case "fully_connected" if weights == "int4":
             return 10
         case "conv_2d" | "depthwise_conv_2d" if weights == "int4":
             return 7
-        case "dequantize" if isinstance(dtype := op.operands[0].type.dtype, Quantised) and dtype.varying_axes:
+        case "dequantize" if _is_per_channel(op.operands[0]):
             return 5
         case "conv_2d" if op.operands[0].type.shape[-1] != op.operands[1].type.shape[-1]:
             return 6
@@ -71,6 +73,8 @@ def _for_options(op: Op) -> int:
             return 2
         case "fully_connected" if attrs["keep_num_dims"]:
             return 5
+        case "mul" if _rescales_upwards(op):
+            return 3
         case "gather" if attrs["batch_dims"]:
             return 5
         case "resize_bilinear" if attrs["half_pixel_centers"]:
@@ -80,3 +84,13 @@ def _for_options(op: Op) -> int:
         case "transpose_conv":
             return 3 if attrs["fused_activation_function"] == "NONE" else 4
     return 1
+
+
+def _is_per_channel(value: Value) -> bool:
+    return isinstance(dtype := value.type.dtype, Quantised) and bool(dtype.varying_axes)
+
+
+def _rescales_upwards(product: Op) -> bool:
+    dtypes = [value.type.dtype for value in (*product.operands, product.result)]
+    scales = [dtype.scales.max() for dtype in dtypes if isinstance(dtype, Quantised)]
+    return len(scales) == 3 and bool(scales[0] * scales[1] >= scales[2])

@@ -6,7 +6,7 @@ from tfkiln.backends.tflite.lowerings.elementwise import UNFUSED, elementwise
 from tfkiln.backends.tflite.vocabulary import tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import TensorType
-from tfkiln.ir.dtypes import BOOL, F32, I32, I64
+from tfkiln.ir.dtypes import BOOL, F32, I32, I64, U32
 
 _REFINEMENTS = 4
 
@@ -81,10 +81,10 @@ def _not(_: Builder, out: TensorType, x: Tensor) -> Tensor:
     return tfl("logical_not", out, x) if x.dtype == BOOL else -1 - x
 
 
-@lowers("xor", dtypes=(BOOL, *INTEGER))
+@lowers("xor", dtypes=(BOOL, U32, *INTEGER))
 def _xor(_: Builder, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == I64:
-        return _joined(_halves(x) ^ _halves(y))
+        return _joined(halves(x) ^ halves(y))
     return core.not_equal(x, y) if x.dtype == BOOL else elementwise("bitwise_xor", out, x, y)
 
 
@@ -93,7 +93,7 @@ def _and(_: Builder, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == BOOL:
         return elementwise("logical_and", out, x, y)
     if x.dtype == I64:
-        return _joined(_halves(x) & _halves(y))
+        return _joined(halves(x) & halves(y))
     # a + b - (a ^ b) is twice a & b, which loses the top bit unless the bottom one is taken off first.
     high_x, high_y = x >> 1, y >> 1
     return high_x + high_y - (high_x ^ high_y) + (x - 2 * high_x) * (y - 2 * high_y)
@@ -122,7 +122,8 @@ def _power_of_two(exponent: Tensor) -> Tensor:
     return core.gather(exponent.builder.constant(powers, dtype), exponent)
 
 
-def _halves(x: Tensor) -> Tensor:
+def halves(x: Tensor) -> Tensor:
+    """The low and the high word, along a new last axis."""
     return tfl("bitcast", TensorType(I32, (*x.shape, 2)), x)
 
 
