@@ -92,7 +92,7 @@ def test_every_integer_type():
     def function(*xs):
         return [[each(INTEGER_BINARY, x, tf.constant(3, x.dtype)), each("PopulationCount", x)] for x in xs]
 
-    agrees(function, *map(extremes, dtypes), shapes=STATIC, known_failures=litert_limits.NO_UINT64)
+    agrees(function, *map(extremes, dtypes), shapes=STATIC)
 
 
 def test_other_float_types():

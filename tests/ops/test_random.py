@@ -12,9 +12,7 @@ SEED = np.int32([7, -3])
 
 def test_uniform_numbers_are_the_same_bits():
     def function(seed):
-        floats = [
-            tf.random.stateless_uniform([3, 3], seed, dtype=dtype) for dtype in (tf.float32, tf.float64, tf.float16)
-        ]
+        floats = [tf.random.stateless_uniform([3, 3], seed, dtype=dtype) for dtype in (tf.float32, tf.float16)]
         bits = [tf.bitcast(x, tf.uint8) for x in (*floats, raw.StatelessRandomUniform(shape=[5], seed=seed))]
         ranged = (
             tf.random.stateless_uniform([5], seed, -4, 90, tf.int32),
@@ -27,7 +25,19 @@ def test_uniform_numbers_are_the_same_bits():
         )
         return bits, ranged, first, full
 
-    agrees(function, SEED, shapes=["static"], known_failures=litert_limits.NO_UINT64)
+    agrees(function, SEED, shapes=["static"])
+
+
+def test_stateless_ops_that_compute_in_float64():
+    def function(seed, x):
+        normals = raw.StatelessRandomNormal, raw.StatelessTruncatedNormal
+        return [
+            tf.bitcast(tf.random.stateless_uniform([3, 3], seed, dtype=tf.float64), tf.uint8),
+            [op(shape=[41], seed=seed, dtype=tf.float64) for op in normals],
+            tf.random.stateless_categorical(x[:1], 9, seed),
+        ]
+
+    agrees(function, SEED, normal(7, 3), shapes=["open"], known_failures=litert_limits.NO_FLOAT64)
 
 
 def test_other_stateless_ops():
@@ -35,15 +45,10 @@ def test_other_stateless_ops():
         key, counter, alg = raw.StatelessRandomGetKeyCounterAlg(seed=seed)
         return [
             (tf.random.stateless_normal(tf.shape(x), seed), tf.random.stateless_truncated_normal([99], seed)),
-            [
-                op(shape=[41], seed=seed, dtype=tf.float64)
-                for op in (raw.StatelessRandomNormal, raw.StatelessTruncatedNormal)
-            ],
             (raw.StatelessShuffle(value=x, key=key, counter=counter, alg=alg), raw.StatelessRandomGetAlg()),
-            tf.random.stateless_categorical(x[:1], 9, seed),
         ]
 
-    agrees(function, SEED, normal(7, 3), shapes=["open"], known_failures=litert_limits.NO_UINT64)
+    agrees(function, SEED, normal(7, 3), shapes=["open"])
 
 
 def draws(function, *inputs):

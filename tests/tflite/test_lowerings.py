@@ -33,6 +33,7 @@ def test_core_semantics(path, name, open_axes):
 def test_int64_division_and_bits_are_exact(path):
     rng = np.random.default_rng(0)
     x, y = (rng.integers(-(2**63) + 1, 2**63 - 1, 400) >> rng.integers(0, 62, 400) for _ in range(2))
+    x[:3], y[:3] = [-(2**63), -(2**63) + 1, 5], [3, -7, 9]
     same_on_litert(
         path, lambda b, x, y: [x / y, x // y, x % y, x & y, x | y, x ^ y, x >> y % 64, x << y % 64], x, y | 1
     )

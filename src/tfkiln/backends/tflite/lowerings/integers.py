@@ -35,7 +35,7 @@ def _div(_: Builder, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
 @lowers("floor_div", dtypes=NUMBER)
 def _floor_div(_: Builder, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == I64:
-        return _signed(_exact_quotient(x - x % y, _divisor(y)), y)
+        return x / y - core.not_equal(x % y, core.rem(x, y)).astype(I64)
     return core.floor(x / y) if x.dtype == F32 else _signed(elementwise("floor_div", out, x, _divisor(y)), y)
 
 
@@ -55,6 +55,9 @@ def _floor_mod(_: Builder, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
 
 @lowers("rem", dtypes=NUMBER)
 def _rem(_: Builder, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.is_integer:
+        floored = x % y
+        return core.select(core.not_equal(floored, 0) & core.not_equal(x < 0, y < 0), floored - y, floored)
     # With a divisor of the dividend's sign, rounding down and truncating agree.
     return x % core.select(x < 0, -abs(y), abs(y))
 
