@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("support")
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help="the back ends that the op harness runs, with commas between; by default all")
+    parser.addoption("--gradients", action="store_true", help="have the op harness compare gradients, not values")
 
 
 def pytest_configure(config):
@@ -15,3 +16,7 @@ def pytest_configure(config):
         from support import backends
 
         backends.CHOSEN[:] = chosen.split(",")
+    if config.getoption("--gradients"):
+        from support import harness, tape
+
+        harness.agrees = tape.gradients_agree

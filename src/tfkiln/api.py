@@ -98,13 +98,12 @@ class Model:
         wrt: Sequence[str],
         signature: str | None = None,
         output_gradients: bool = False,
-        checkpoint_every: int | None = None,
     ) -> "Model":
         """A model that gives the outputs `of`, then `grad_NAME` for each input or variable in `wrt`."""
         from tfkiln.differentiation import gradient_module
 
         with collector_paused():
-            module = gradient_module(self._module, of, wrt, signature, output_gradients, checkpoint_every)
+            module = gradient_module(self._module, of, wrt, signature, output_gradients)
         return Model(lambda: module)
 
     def _core(self) -> Module:

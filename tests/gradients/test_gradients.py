@@ -60,8 +60,17 @@ def test_functions_of_one_element():
     matches_tape(program, X)
 
 
-def test_relu_has_no_slope_at_zero():
-    matches_tape(tf.nn.relu, np.float32([-1, 0, 1]))
+def test_ties_and_kinks():
+    def program(x):
+        ties = [extreme(*pair) for extreme in (tf.maximum, tf.minimum) for pair in ((x, 0.0), (0.0, x))]
+        smooth = [tf.nn.softplus(x), tf.asinh(x), tf.nn.sigmoid_cross_entropy_with_logits(tf.ones_like(x), x)]
+        return [*ties, *smooth, tf.nn.relu(x), tf.nn.relu6(x), tf.clip_by_value(x, 0, 6), tf.nn.elu(x * 50)]
+
+    matches_tape(program, np.float32([-1, 0, 1, 6]))
+
+
+def test_cross_entropy_with_labels_that_do_not_sum_to_one():
+    matches_tape(lambda logits, labels: tf.nn.softmax_cross_entropy_with_logits(labels, logits), X, abs(Y))
 
 
 def test_broadcasting_that_is_known_only_at_run_time():
@@ -183,11 +192,6 @@ def lengthening(x, w):
 @pytest.mark.usefixtures("quick_on_reference")
 def test_control_flow(function):
     matches_tape(function, X, normal(4, 4), also=[(normal(5, 4), normal(4, 4))], only=None)
-
-
-@pytest.mark.parametrize("function", [recurrence, until_large, lengthening])
-def test_checkpoints_change_no_result(function):
-    matches_tape(function, normal(7, 4), normal(4, 4), checkpoint_every=2)
 
 
 class Regression(tf.Module):

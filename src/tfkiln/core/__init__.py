@@ -62,7 +62,7 @@ from tfkiln.core.layout import (
 )
 from tfkiln.core.linear import conv, conv_transpose, matmul
 from tfkiln.core.pooling import pool
-from tfkiln.core.reductions import arg_reduce, argsort, cumulative, mean, reduce, top_k
+from tfkiln.core.reductions import arg_reduce, argsort, cumulative, mean, reduce, summed_to, top_k
 from tfkiln.core.tensor import Operand, Tensor
 
 __all__ = [
@@ -140,6 +140,7 @@ __all__ = [
     "squeeze",
     "stack",
     "stop_gradient",
+    "summed_to",
     "tanh",
     "top_k",
     "transpose",

@@ -6,11 +6,12 @@ from typing import Any, Literal
 import numpy as np
 
 from tfkiln.core.definitions import define, same_type
+from tfkiln.core.elementwise import equal, select
 from tfkiln.core.indexing import gather
-from tfkiln.core.layout import normal_axis, reshape, reverse, with_dim
+from tfkiln.core.layout import normal_axis, pad_along, reshape, reverse, slice_along, with_dim
 from tfkiln.core.tensor import Tensor
-from tfkiln.ir import Array, Dim, DType, TensorType
-from tfkiln.ir.dims import product
+from tfkiln.ir import Array, Dim, DType, Shape, TensorType
+from tfkiln.ir.dims import max_dim, product
 from tfkiln.ir.dtypes import I32, dtype_of
 
 Reduction = Literal["sum", "prod", "max", "min", "any", "all"]
@@ -57,6 +58,20 @@ def _reduction(name: str, x: Tensor, axes: Iterable[int] | None, keepdims: bool,
 
 def reduce(x: Tensor, kind: Reduction, axes: Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
     return _reduction("reduce", x, axes, keepdims, kind=kind)
+
+
+def summed_to(x: Tensor, shape: Shape) -> Tensor:
+    """The gradient of a broadcast from `shape`, with no need to know which of its open sizes are 1."""
+    b, x = x.builder, reduce(x, "sum", range(x.rank - len(shape)))
+    x = reduce(x, "sum", [axis for axis, size in enumerate(shape) if size == 1 != x.shape[axis]], keepdims=True)
+    for axis, size in enumerate(shape):
+        if size != x.shape[axis]:
+            b.require((size - 1) * (size - x.shape[axis]), "==", 0, "cannot sum shape {} to {}", x.shape, shape)
+            total = reduce(x, "sum", [axis], keepdims=True)
+            # A size of 1 may have been broadcast to 0, which leaves no element to take.
+            padded = pad_along(x, axis, 0, max_dim(size - x.shape[axis], 0))
+            x = select(equal(b.from_dims(size), 1), total, slice_along(padded, axis, 0, size))
+    return x
 
 
 def _expand_mean(_: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ def import_meta_graph(
     signature: str | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    with_gradients: bool = False,
 ) -> Module:
     """`checkpoint` is the prefix of the saved variables, and `assets` the folder of files that the graph reads.
 
@@ -39,6 +41,13 @@ def import_meta_graph(
     constants = {tensor: np.array(os.fsencode(path), object) for tensor, path in paths.items()}
     translator = Translator(graph_def, constants)
     module = Module(assets=list(dict.fromkeys(paths.values())))
+    if with_gradients:
+        from tfkiln.importers.custom_gradients import CustomGradients
+
+        gradients = CustomGradients(translator, graph_def.library, meta_graph.object_graph_def)
+    elif graph_def.library.registered_gradients or graph_def.library.gradient:
+        files = partial(import_meta_graph, graph_def, meta_graph, checkpoint=checkpoint, assets=assets)
+        module.differentiable = partial(files, signature=signature, inputs=inputs, outputs=outputs, with_gradients=True)
     for key, interface in _interfaces(meta_graph, translator, signature, inputs, outputs).items():
         try:
             function, entry = translate_signature(translator, key, interface)
@@ -48,6 +57,8 @@ def import_meta_graph(
             module.refused[key] = error
     if not module.signatures:
         raise module.refused.get(DEFAULT_SIGNATURE) or next(iter(module.refused.values()))
+    if with_gradients:
+        gradients.link(module)
 
     def restore() -> Restoration | None:
         if checkpoint and (meta_graph.saver_def.restore_op_name or Path(f"{checkpoint}.index").exists()):

@@ -33,6 +33,8 @@ class Translator:
         self.producer: int = graph_def.versions.producer
         self.constants = constants or {}
         """Tensors that stand for something known from outside the graph, such as the path of an asset."""
+        self.kept: dict[str, list[str]] = {}
+        """By library function, the nodes to translate even if nothing there needs them."""
         self._functions: dict[str, Function] = {}
         self._callees: dict[Function, list[str]] = {}
 
@@ -71,7 +73,8 @@ class Translator:
         outputs = [graph.tensor(proto.ret[output.name]) for output in signature.output_arg]
         # In a function, TensorFlow runs every stateful node, whether or not anything depends on it.
         stateful = [name for name, node in graph.protos.items() if self._is_stateful(node.op)]
-        return _translate(signature.name, graph, Cut(inputs, outputs, [*proto.control_ret.values(), *stateful]))
+        targets = [*proto.control_ret.values(), *stateful, *self.kept.get(signature.name, ())]
+        return _translate(signature.name, graph, Cut(inputs, outputs, targets))
 
     def _is_stateful(self, kind: str) -> bool:
         definition = op_def(kind) or (self.library[kind].signature if kind in self.library else None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,10 @@ class Variable:
 
 @dataclass(eq=False)
 class Module:
-    """`initializer` runs once before any signature. `refused` holds the signatures that could not get this far."""
+    """`initializer` runs once before any signature. `refused` holds the signatures that could not get this far.
+
+    The last two fields make other forms of the same model, where it has them.
+    """
 
     functions: dict[str, Function] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
@@ -81,6 +84,10 @@ class Module:
     refused: dict[str, Error] = field(default_factory=dict)
     assets: list[Path] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
+    differentiable: Callable[[], Module] | None = None
+    """With its custom gradients, which nothing but differentiation wants."""
+    checkpointed: Callable[[Mapping[str, int]], Module] | None = None
+    """A gradient whose loops record less and run twice, given the bounds on its sizes."""
 
     def add(self, function: Function) -> Function:
         """Add `function`, renaming it if its name is taken."""

@@ -23,7 +23,7 @@ def clean_up(function: Function) -> None:
     remove_dead_code(function)
 
 
-def optimise_loops(function: Function) -> None:
+def optimise_loops(function: Function, lift_projections: bool = True) -> None:
     """Merge counters, hoist invariants, and lift each recurrent layer's input projection out of its loop."""
     if any(op.name == "core.while" for op in function.walk()):
         loop_rules.merge_counters(function)
@@ -33,7 +33,8 @@ def optimise_loops(function: Function) -> None:
         if reserve_capacity(function):
             clean_up(function)
             hoist_invariants(function)
-        loop_rules.projection_rules.apply(function)
+        if lift_projections:
+            loop_rules.projection_rules.apply(function)
 
 
 def fuse_layers(function: Function) -> None:

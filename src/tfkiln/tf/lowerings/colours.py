@@ -17,7 +17,7 @@ def _hue_and_range(pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The hue in [0, 1], the brightest channel, and how far the darkest is below it."""
     red, green, blue = _channels(pixels)
     value = core.maximum(core.maximum(red, green), blue)
-    chroma = value - core.minimum(core.minimum(red, green), blue)
+    chroma = value - core.minimum(blue, core.minimum(green, red))  # The order decides a tie's gradient.
     others = core.select(core.equal(green, value), (blue - red) / chroma + 2, (red - green) / chroma + 4)
     hue = core.select(chroma > 0, core.select(core.equal(red, value), (green - blue) / chroma, others) / 6, 0)
     return core.select(hue < 0, hue + 1, hue), value, chroma

@@ -31,7 +31,7 @@ def _axes(x: Tensor, axes: Tensor) -> list[int]:
 def reduce(b: Builder, x: Tensor, axes: Tensor, *, keep_dims: bool, op: Op) -> Tensor:
     user = op.result.sole_user
     if op.kind == "Sum" and (keep_dims or (user and user.kind == "Reshape")) and (shape := _shape_with_ones_at(axes)):
-        return _summed_to(x, shape)
+        return core.summed_to(ranked(x, len(shape), "the gradient"), shape)
     return core.reduce(x, _REDUCTIONS[op.kind], _axes(x, axes), keep_dims)
 
 
@@ -45,18 +45,6 @@ def _shape_with_ones_at(axes: Tensor) -> Shape | None:
         return None
     sizes = test.operands[0].producer("core.dims")
     return sizes.attrs["values"] if sizes else None
-
-
-def _summed_to(x: Tensor, shape: Shape) -> Tensor:
-    """The gradient of a broadcast from `shape`, with no need to know which of its open sizes are 1."""
-    b, x = x.builder, ranked(x, len(shape), "the gradient")
-    for axis, size in enumerate(shape):
-        if size != x.shape[axis]:
-            b.require((size - 1) * (size - x.shape[axis]), "==", 0, "cannot sum shape {} to {}", x.shape, shape)
-            total = core.reduce(x, "sum", [axis], keepdims=True)
-            as_it_is = core.dynamic_slice(x, [b.constant(0, I32)], [size], [axis])
-            x = total if size == 1 else core.select(core.equal(b.from_dims(size), 1), total, as_it_is)
-    return x
 
 
 @lowers("Mean")
@@ -117,7 +105,8 @@ def _running_logsumexp(x: Tensor, axis: int) -> Tensor:
 
     def double(gap: Tensor, totals: Tensor) -> list[Tensor]:
         earlier = core.select(steps >= gap, core.gather(totals, b.iota(size) - gap, axis), x.dtype.lowest)
-        low, high = core.minimum(totals, earlier), core.maximum(totals, earlier)
+        # In opposite orders, so that each of two that tie gets its share of a gradient.
+        low, high = core.minimum(earlier, totals), core.maximum(totals, earlier)
         return [gap * 2, core.select(abs(high) < x.dtype.highest, high + core.log1p(core.exp(low - high)), high)]
 
     totals: Tensor = core.while_loop(b, lambda gap, _: gap < size, double, [b.constant(1, I32), x])[1]

@@ -107,7 +107,9 @@ def _incomplete_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
 
     is_valid = (a > 0) & (x >= 0)
     fraction = _continued_fraction(core.select(is_lower, a, x + 1 - a), term, is_valid)
-    tail = core.select(x < math.inf, core.exp(a * core.log(x) - x - _log_gamma(a)) / fraction, 0)
+    # At 0 the tail is spelt with no logarithm, so that it has its gradient there too.
+    density = core.exp(a * core.log(core.select(x > 0, x, 1)) - x - _log_gamma(a))
+    tail = core.select(x > 0, core.select(x < math.inf, density / fraction, 0), core.select(core.equal(a, 1), x, 0))
     return core.select(is_valid, core.select(~is_lower if upper else is_lower, tail, 1 - tail), math.nan)
 
 

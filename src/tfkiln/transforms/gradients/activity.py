@@ -2,12 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from tfkiln.ir import Op, OpSpec, Role, Value
-from tfkiln.ir.specs import register_spec
-
-BARRIER = "gradients.barrier"
-"""Stands in for `stop_gradient` while a function is simplified. It is gone from the gradient."""
-register_spec(BARRIER, OpSpec(pure=True))
+from tfkiln.ir import Op, Role, Value
+from tfkiln.transforms.gradients.marks import GIVEN
 
 
 def is_differentiable(value: Value) -> bool:
@@ -28,9 +24,9 @@ def active_values(variables: Iterable[Value]) -> set[Value]:
 
 def _successors(user: Op, value: Value) -> Iterator[Value]:
     holder = user.block.op if user.role is Role.TERMINATOR else user
-    if holder is None or user.name == BARRIER:
+    if holder is None or user.name == "core.stop_gradient" or (holder.name == GIVEN and holder is not user):
         return
-    if not holder.regions:
+    if holder.role not in (Role.LOOP, Role.BRANCH):
         yield from holder.results
         return
     for slot, operand in enumerate(user.operands):

@@ -27,22 +27,6 @@ class Adjoints:
         return self.replay.b.zeros(self.replay[value].shape, value.type.dtype)
 
 
-def summed_to(gradient: Tensor, shape: Shape) -> Tensor:
-    """Undo broadcasting. A symbolic size may be 1 at run time, and is then summed over too."""
-    b = gradient.builder
-    gradient = core.reduce(gradient, "sum", range(gradient.rank - len(shape)))
-    ones = [axis for axis, dim in enumerate(shape) if dim == 1 and gradient.shape[axis] != 1]
-    gradient = core.reduce(gradient, "sum", ones, keepdims=True)
-    for axis, dim in enumerate(shape):
-        if dim != gradient.shape[axis]:
-            rows = core.move_axis(gradient, axis, 0)
-            targets = core.minimum(b.iota(rows.shape[0]), dim - 1)
-            gradient = core.move_axis(
-                core.scatter(b.zeros((dim, *rows.shape[1:]), rows.dtype), targets, rows, "add"), 0, axis
-            )
-    return gradient
-
-
 def refitted(gradient: Tensor, shape: Shape) -> Tensor:
     """Cut or padded to `shape`. A buffer's spare rows have no gradient, and their number is a target's to choose."""
     if gradient.shape == shape:

@@ -108,13 +108,13 @@ def atan2(s: Step, y: Tensor, x: Tensor) -> Gradients:
 
 @rule("max", broadcasts=True)
 def maximum(s: Step, x: Tensor, y: Tensor) -> Gradients:
-    """A tie goes to the first operand, but against a constant to neither: ReLU has no slope at 0."""
-    return _chosen(s, s.y > y if y.splat is not None else x >= y)
+    """A tie goes to the first operand."""
+    return _chosen(s, x >= y)
 
 
 @rule("min", broadcasts=True)
 def minimum(s: Step, x: Tensor, y: Tensor) -> Gradients:
-    return _chosen(s, s.y < y if y.splat is not None else x <= y)
+    return _chosen(s, x <= y)
 
 
 @rule("select", broadcasts=True)
@@ -128,12 +128,11 @@ def _chosen(s: Step, is_first: Tensor) -> Gradients:
 
 @rule("fake_quant", broadcasts=True)
 def straight_through(s: Step, x: Tensor, low: Tensor, high: Tensor) -> Gradients:
+    """A range of [0, 0] has yet to be learnt, and clips no gradient."""
+    is_set = core.not_equal(low, 0) | core.not_equal(high, 0)
     low, high, _ = nudged(low, high, **s.attrs)
-    return [
-        lambda: select((x >= low) & (x <= high), s.g, 0),
-        lambda: select(x < low, s.g, 0),
-        lambda: select(x > high, s.g, 0),
-    ]
+    below, above = is_set & (x < low), is_set & (x > high)
+    return [lambda: select(below | above, 0, s.g), lambda: select(below, s.g, 0), lambda: select(above, s.g, 0)]
 
 
 @rule("softmax")

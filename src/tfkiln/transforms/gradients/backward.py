@@ -3,11 +3,12 @@
 from typing import Any
 
 from tfkiln import core
-from tfkiln.core import Tensor
+from tfkiln.core import Tensor, summed_to
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Block, Op, Role, Value
 from tfkiln.ir.dependencies import values_used
-from tfkiln.transforms.gradients.adjoints import Adjoints, refitted, summed_to
+from tfkiln.transforms.gradients.adjoints import Adjoints, refitted
+from tfkiln.transforms.gradients.marks import GIVEN, REFUSED
 from tfkiln.transforms.gradients.rules import ELEMENTWISE, RULES, SPARSE_RULES, Step
 
 
@@ -16,16 +17,29 @@ def backward(block: Block, adjoints: Adjoints) -> None:
     for op in reversed(block):
         if any(result in adjoints.sums for result in op.results):
             adjoints.replay.b.location = op.location
-            {Role.LOOP: _loop, Role.BRANCH: _branch}.get(op.role, _plain)(op, adjoints)
+            _check_differentiable(op)
+            {"core.while": _loop, "core.if": _branch, GIVEN: _given}.get(op.name, _plain)(op, adjoints)
 
 
-def _plain(op: Op, adjoints: Adjoints) -> None:
-    replay = adjoints.replay
-    if op.name not in RULES and op.name not in SPARSE_RULES:
+def _check_differentiable(op: Op) -> None:
+    if op.name == REFUSED:
+        raise UnsupportedError(f"{op.location}: {op.attrs['cause']}", op.attrs["remedy"])
+    has_rule = op.regions or op.name in RULES or op.name in SPARSE_RULES
+    if not has_rule or any(value.type.dims is None for value in (*op.operands, *op.results)):
         raise UnsupportedError(
             f"{op.location}: {op.location.kind or op.kind} has no gradient here.",
             "Put tf.stop_gradient after it, or give the model's inputs a rank with --shape.",
         )
+
+
+def _given(op: Op, adjoints: Adjoints) -> None:
+    gradients = adjoints.replay.given(op.blocks[0], *map(adjoints.total, op.results))
+    for place, gradient in zip(op.attrs["targets"], gradients, strict=False):
+        adjoints.add(op.operands[place], gradient)
+
+
+def _plain(op: Op, adjoints: Adjoints) -> None:
+    replay = adjoints.replay
     operands = [replay[operand] for operand in op.operands]
     step = Step(adjoints.sums.pop(op.result), replay[op.result], replay.attrs(op))
     if op.name in SPARSE_RULES:

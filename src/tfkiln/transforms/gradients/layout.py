@@ -84,15 +84,11 @@ def scattered(s: Step, x: Tensor, indices: Tensor, updates: Tensor) -> Gradients
     is_inside = (indices >= 0) & (indices < x.shape[0])
     if combine == "add":
         return [lambda: s.g, None, lambda: picked(s.g, is_inside)]
-    if combine == "set":
-        turns = b.iota(indices.size)
-        is_last = core.equal(
-            core.gather(core.scatter(b.zeros(x.shape[:1], turns.dtype), indices, turns), indices), turns
-        )
+    if combine == "set":  # As in TensorFlow, where any of the updates to one place may win, each gets the gradient.
         return [
             lambda: core.scatter(s.g, indices, b.zeros(updates.shape, x.dtype)),
             None,
-            lambda: picked(s.g, is_inside & is_last),
+            lambda: picked(s.g, is_inside),
         ]
     if combine == "mul":
         return _multiplied(s, x, indices, updates, picked(b.full(x.shape, 1, x.dtype), is_inside))

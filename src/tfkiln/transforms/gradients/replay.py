@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tfkiln import core
@@ -15,7 +16,7 @@ from tfkiln.ir import Block, Dim, Op, Role, Value
 from tfkiln.ir.attributes import substitute_attribute
 from tfkiln.ir.dependencies import symbol_sources
 from tfkiln.ir.dtypes import I32
-from tfkiln.transforms.gradients.activity import BARRIER
+from tfkiln.transforms.gradients.marks import GIVEN, with_gradient
 
 _CHECKS = ("core.check", "core.require")
 
@@ -81,8 +82,8 @@ class Replay:
         if op.role is Role.BRANCH:
             then, otherwise = op.blocks
             return core.branch(operands[0], lambda: self.nested().run(then), lambda: self.nested().run(otherwise))
-        if op.name == BARRIER:
-            return operands
+        if op.name == GIVEN:
+            return with_gradient(self.b, operands, op.attrs["targets"], partial(self.given, op.blocks[0]))
         if self.is_repeat and not op.spec.pure:
             raise UnsupportedError(
                 f"{op.location}: the gradient would run this {op.kind} again, as it is in a branch or an inner loop.",
@@ -93,6 +94,10 @@ class Replay:
         fresh = {name: self.b.function.fresh_symbol() for name in op.binds}
         types = [result.type.substitute(ChainMap[str, Dim](dict(fresh), self.sizes)) for result in op.results]
         return self.b.insert(op.name, operands, types, self.attrs(op), binds=tuple(map(str, fresh.values())))
+
+    def given(self, block: Block, *gradients: Tensor) -> list[Tensor]:
+        """Run the region of a mark, which the way forwards never does."""
+        return replace(self.entering(block, gradients), is_repeat=False).run(block)
 
     def _loop(self, op: Op, initial: list[Tensor], record: bool) -> list[Tensor]:
         (condition, body), count = op.blocks, len(initial)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from tfkiln.analysis.bounds import Bounds
 from tfkiln.backends.native.codegen.elements import width_of
 from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.library.blockers import needed_initializer
-from tfkiln.backends.native.library.bounds import Bounds
 from tfkiln.backends.native.library.interface import Entry, describe, identifiers
 from tfkiln.backends.native.lowering.memory import MemoryPlan, stored_bytes
 from tfkiln.backends.native.stages import lower

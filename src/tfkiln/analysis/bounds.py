@@ -1,4 +1,4 @@
-"""Upper bounds on every size in a function, from those that the user gives, for --static-memory.
+"""Upper bounds on every size in a function, from those that the user gives, for static memory and for budgets.
 
 Nothing unsafe rests on them: a buffer that exceeds its slot is an error at run time.
 """
@@ -25,12 +25,19 @@ class Bounds:
         self._counts = {name: x for name, x in zip(inputs, function.arguments, strict=False) if _is_count(x)}
         self._known: dict[str | Value, float] = {name: given.get(name, math.inf) for name in self._open}
         self._known |= {argument: given.get(name, math.inf) for name, argument in self._counts.items()}
+        self.turns: dict[Op, float] = {}
+        """The most that each loop can make."""
         self._walk(function.body)
 
     @property
     def names(self) -> set[str]:
         """All that can be bounded."""
         return {*self._open, *self._counts, *self._layers.values()}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The symbols that have a bound, at that bound."""
+        return {key: int(bound) for key, bound in self._known.items() if isinstance(key, str) and bound < math.inf}
 
     def largest(self, dim: Dim) -> float:
         """Infinite if there is no bound."""
@@ -117,7 +124,7 @@ class Bounds:
         """What grows by a fixed step is worked out. Anything else must settle in a few rounds, or has no bound."""
         counted, carried = counted_loop(op), self._passed(op, op.operands)
         trips = max(min(map(self._scalar, counted.limits)) - self._range(counted.start)[0], 0) if counted else math.inf
-        steps = dict(self._steps(op))
+        self.turns[op], steps = trips, dict(self._steps(op))
         carried |= {key: carried[key] + (step * trips if step > 0 and trips else 0) for key, step in steps.items()}
         carried |= {name: min(carried[name], self._given.get(str(op.location), math.inf)) for name in op.binds}
         for round in range(_ROUNDS + len(carried)):

@@ -1,0 +1,170 @@
+"""The ops whose gradient in TensorFlow is not that of their lowering. No other op needs an entry here.
+
+A lowering may have a kink where the op has none, be an approximation, or overflow in a choice that it does not take.
+And TensorFlow has conventions: for ties, for what counts as flat, and for gradients that are only nearly right.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tfkiln import core
+from tfkiln.core import Tensor, conj, matmul, select
+from tfkiln.tf.lowering import all_lowerings
+from tfkiln.tf.lowerings.diagonals import diagonal_numbers
+from tfkiln.tf.lowerings.solvers import adjoint_of, identity_like
+
+
+@dataclass(frozen=True)
+class Step:
+    """An op's first result `y`, the gradient `g` that has reached it, and each other result with its gradient."""
+
+    g: Tensor
+    y: Tensor
+    others: Sequence[tuple[Tensor, Tensor]]
+    attrs: dict[str, Any]
+
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+"""Of an op's first operands, before broadcasting is undone."""
+
+
+def _tf(kind: str, x: Tensor, *others: Tensor, **attrs: Any) -> Any:
+    return all_lowerings()[kind].function(x.builder, x, *others, **attrs)
+
+
+def _slope(derivative: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Gradients]:
+    return lambda s, x: [s.g * conj(derivative(x, s.y))]
+
+
+def _flat(s: Step, *_: Tensor) -> Gradients:
+    return []
+
+
+def _straight_through(s: Step, *_: Tensor) -> Gradients:
+    return [s.g]
+
+
+def _cross_entropy(s: Step, logits: Tensor, labels: Tensor) -> Gradients:
+    """As if each row of labels summed to one."""
+    logits = core.broadcast_to(logits, core.broadcast_shapes(logits.shape, labels.shape))
+    g, shares, ((_, of_error),) = s.g[:, None], core.softmax(logits), s.others
+    through_error = (of_error - core.reduce(of_error * shares, "sum", [1], keepdims=True)) * shares
+    return [g * (shares - labels) + through_error, -g * core.log_softmax(logits)]
+
+
+def _nth_element(s: Step, x: Tensor, n: Tensor) -> Gradients:
+    hits = core.equal(x, s.y[..., None]).astype(x.dtype)
+    return [hits * s.g[..., None] / core.reduce(hits, "sum", [-1], keepdims=True)]
+
+
+def _projective_transform(s: Step, images: Tensor, transforms: Tensor, *_: Tensor) -> Gradients:
+    """The gradient is warped back by the inverse transform."""
+    matrices = core.reshape(core.pad_along(transforms, 1, 0, 1, 1), (transforms.shape[0], 3, 3))
+    inverses = core.reshape(_tf("MatrixInverse", matrices, adjoint=False), (transforms.shape[0], 9))
+    size = images.builder.from_dims(images.shape[1:3])
+    modes = {name: s.attrs[name] for name in ("interpolation", "fill_mode")}
+    return [_tf("ImageProjectiveTransformV2", s.g, inverses[:, :8] / inverses[:, 8:], size, **modes)]
+
+
+def _crop_and_resize(s: Step, images: Tensor, boxes: Tensor, which: Tensor, _: Tensor) -> Gradients:
+    """Boxes get the gradient of bilinear sampling, whatever the method."""
+    shape, method = images.builder.from_dims(images.shape), s.attrs["method"]
+    return [
+        _tf("CropAndResizeGradImage", s.g, boxes, which, shape, T=images.dtype, method=method)
+        if images.dtype.is_float
+        else None,
+        _tf("CropAndResizeGradBoxes", s.g, images, boxes, which),
+    ]
+
+
+def _inverse(x: Tensor) -> Tensor:
+    """0 at 0, which is where values coincide."""
+    return x / (x * x + 1e-20)
+
+
+def _gaps(values: Tensor) -> Tensor:
+    return values[..., None, :] - values[..., None]
+
+
+def _eigenvalues(s: Step, x: Tensor) -> Gradients:
+    """Only the lower triangle is read, so it gets the whole gradient."""
+    ((vectors, of_vectors),) = (
+        s.others if s.attrs["compute_v"] else [(_tf("SelfAdjointEigV2", x, compute_v=True)[1], None)]
+    )
+    middle = identity_like(x) * s.g[..., None]
+    if of_vectors:
+        middle = middle + _inverse(_gaps(s.y)) * matmul(vectors, of_vectors, True)
+    full, above = matmul(matmul(vectors, middle), vectors, False, True), diagonal_numbers(x.builder, *x.shape[-2:])
+    return [select(above < 0, full + adjoint_of(full), select(above > 0, 0, full))]
+
+
+def _singular_values(s: Step, x: Tensor) -> Gradients:
+    if not s.attrs["compute_uv"]:
+        _, left, right = _tf("Svd", x, compute_uv=True, full_matrices=False)
+        return [matmul(left * s.g[..., None, :], right, False, True)]
+    count, values = s.y.shape[-1], s.y[..., None, :]
+
+    def through(vectors: Tensor, gradient: Tensor) -> Tensor:
+        """One side's share, but for the other side's vectors. Those beyond `count` only complete the basis."""
+        kept, of_kept = vectors[..., :count], gradient[..., :count]
+        overlap = matmul(kept, of_kept, True)
+        within = matmul(kept, _inverse(_gaps(s.y * s.y)) * (overlap - adjoint_of(overlap)) * values)
+        across = of_kept - matmul(kept, overlap)
+        if vectors.shape[-1] != count:
+            across = across - matmul(vectors[..., count:], matmul(gradient[..., count:], kept, True))
+        return within if vectors.shape[-2] == count else within + across * _inverse(values)
+
+    left, right = (vectors[..., :count] for vectors, _ in s.others)
+    of_left, of_right = (through(*side) for side in s.others)
+    return [matmul(left * s.g[..., None, :] + of_left, right, False, True) + matmul(left, of_right, False, True)]
+
+
+def _incomplete_beta(s: Step, a: Tensor, b: Tensor, x: Tensor) -> Gradients:
+    log_beta = _tf("Lgamma", a) + _tf("Lgamma", b) - _tf("Lgamma", a + b)
+    return [None, None, s.g * core.exp(_tf("Xlog1py", b - 1, -x) + _tf("Xlogy", a - 1, x) - log_beta)]
+
+
+def _quantised_within_range(s: Step, x: Tensor, low: Tensor, high: Tensor) -> Gradients:
+    return list(_tf("QuantizeAndDequantizeV4Grad", s.g, x, low, high, axis=s.attrs["axis"]))
+
+
+GRADIENTS: dict[str, Callable[..., Gradients]] = {
+    "Identity": _straight_through,
+    "Relu": lambda s, x: [select(s.y > 0, s.g, 0)],
+    "Relu6": lambda s, x: [select((s.y > 0) & (s.y < 6), s.g, 0)],
+    "Elu": lambda s, x: [_tf("EluGrad", s.g, s.y)],
+    "Selu": lambda s, x: [_tf("SeluGrad", s.g, s.y)],
+    "Softplus": _slope(lambda x, y: core.logistic(x)),
+    "Sinh": _slope(lambda x, y: _tf("Cosh", x)),
+    "Asinh": _slope(lambda x, y: 1 / _tf("Cosh", y)),
+    "Acosh": _slope(lambda x, y: 1 / _tf("Sinh", y)),
+    "Erfinv": _slope(lambda x, y: math.sqrt(math.pi) / 2 * core.exp(y * y)),
+    "Ndtri": _slope(lambda x, y: math.sqrt(2 * math.pi) * core.exp(y * y / 2)),
+    "Lgamma": _slope(lambda x, y: _tf("Digamma", x)),
+    "BesselI0": _slope(lambda x, y: _tf("BesselI1", x)),
+    "BesselI0e": _slope(lambda x, y: _tf("BesselI1e", x) - core.sign(x) * y),
+    "BesselI1": _slope(lambda x, y: select(core.equal(x, 0), 0.5, _tf("BesselI0", x) - y / x)),
+    "BesselI1e": _slope(lambda x, y: select(core.equal(x, 0), 0.5, _tf("BesselI0e", x) - y * (core.sign(x) + 1 / x))),
+    "Zeta": lambda s, x, q: [None, -s.g * x * _tf("Zeta", x + 1, q)],
+    "Polygamma": lambda s, n, x: [None, s.g * _tf("Polygamma", n + 1, x)],
+    "Betainc": _incomplete_beta,
+    "Xlogy": lambda s, x, y: [s.g * core.log(y), s.g * _tf("Xdivy", x, y)],
+    "Xlog1py": lambda s, x, y: [s.g * core.log1p(y), s.g * _tf("Xdivy", x, y + 1)],
+    "SquaredDifference": lambda s, x, y: [2 * s.g * (x - y), -2 * s.g * (x - y)],
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "SelfAdjointEigV2": _eigenvalues,
+    "Svd": _singular_values,
+    "CropAndResize": _crop_and_resize,
+    "NthElement": _nth_element,
+    "ImageProjectiveTransformV2": _projective_transform,
+    "ImageProjectiveTransformV3": _projective_transform,
+    "QuantizeAndDequantizeV4": _quantised_within_range,
+    **dict.fromkeys(["QuantizeAndDequantize", "QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3"], _straight_through),
+    **dict.fromkeys(["Sign", "OneHot", "Range", "LinSpace", "HSVToRGB", "RandomShuffle", "ResizeBilinearGrad"], _flat),
+    **dict.fromkeys([f"FakeQuantWithMinMax{kind}Gradient" for kind in ("Args", "Vars", "VarsPerChannel")], _flat),
+}
+
+WITH_STATISTICS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+"""Their second and third results, a mean and a variance, pass no gradient on."""
