@@ -1,4 +1,4 @@
-"""Write docs/ops.md: the ops that have a lowering, and the targets on which the tests in tests/ops pass them.
+"""Write docs/ops.md: the ops that have a lowering, and the targets on which the tests compare them with TensorFlow.
 
     python scripts/generate_op_table.py
 
@@ -8,91 +8,93 @@ It traces the tests' functions and reads their `known_failures`, which the tests
 import importlib
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tfkiln.tf.lowering import Lowering, all_lowerings
+import tfkiln
+from tfkiln.tf.lowering import all_lowerings
 from tfkiln.tf.vocabulary import op_def
 
 ROOT = Path(__file__).resolve().parents[1]
+TESTS = [str(ROOT / "tests" / folder) for folder in ("ops", "state", "host")]
 TARGETS = ("reference", "xla", "native", "tflite")
 MARKER = "<!-- The rest is written by scripts/generate_op_table.py. -->"
+GLUE = {"Placeholder", "VarIsInitializedOp"}
+"""In the tests' graphs, but not on the way to their outputs."""
 
 
 class Recorder:
-    """A pytest plugin. For each op type, the known failures of each harness call that holds it."""
+    """A pytest plugin that stands in for the harness. By op type and target: why each test fails, or None."""
 
     def __init__(self) -> None:
-        self.calls: dict[str, list[dict[str, str]]] = defaultdict(list)
-        self.known_failures: dict[str, str] | None = None
+        self.outcomes: dict[str, dict[str, list[str | None]]] = defaultdict(lambda: defaultdict(list))
 
     def pytest_sessionstart(self) -> None:
-        harness = importlib.import_module("support.harness")
-        importlib.import_module("support.backends").CHOSEN.clear()
-        agrees, exported = harness.agrees, harness.exported
+        self.backends, harness, sessions = (
+            importlib.import_module(f"support.{name}") for name in ("backends", "harness", "sessions")
+        )
 
-        def noting_failures(*arguments, **options):
-            self.known_failures = options.get("known_failures") or {}
-            agrees(*arguments, **options)
-            self.known_failures = None
+        def agrees(function, *inputs, shapes=("static", "open"), known_failures=None, **_):
+            for mode in shapes:
+                with harness.exported(function, inputs, mode) as (concrete, *_):
+                    self.note(concrete.graph, TARGETS, known_failures or {})
 
-        @contextmanager
-        def noting_ops(*arguments):
-            with exported(*arguments) as (concrete, *rest):
-                graph = concrete.graph.as_graph_def()
-                nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-                for kind in {node.op for node in nodes} if self.known_failures is not None else ():
-                    self.calls[kind].append(self.known_failures)
-                yield concrete, *rest
+        def agrees_with_session(graph, *_, only=None, **__):
+            self.note(graph, only or TARGETS, {})
 
-        harness.agrees, harness.exported = noting_failures, noting_ops
+        harness.agrees, sessions.agrees_with_session = agrees, agrees_with_session
+        tfkiln.load = lambda *_, **__: pytest.skip("it compares nothing through the harness")
+
+    def note(self, graph, targets, known_failures) -> None:
+        graph = graph.as_graph_def()
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        for kind in {node.op for node in nodes} - GLUE:
+            for target in set(targets) & set(self.backends.CHOSEN):
+                self.outcomes[kind][target].append(known_failures.get(target))
 
     def cell(self, kind: str, target: str) -> str:
-        reasons = [failures.get(target) for failures in self.calls[kind]]
-        return f"no: {reasons[0]}" if all(reasons) else "yes"
+        reasons = self.outcomes[kind][target]
+        return "" if not reasons else f"no: {reasons[0]}" if all(reasons) else "yes"
 
 
-def supported() -> dict[str, Lowering]:
+def with_lowerings() -> set[str]:
     """Without the compiler's own op types, and those whose lowering only explains a refusal."""
     return {
-        kind: lowering
+        kind
         for kind, lowering in all_lowerings().items()
         if op_def(kind) and not lowering.function.__module__.endswith(".refusals")
     }
 
 
-def families() -> dict[str, list[str]]:
-    """Op types by the first line of the docstring of the module that lowers them."""
-    grouped = defaultdict(list)
-    for kind, lowering in sorted(supported().items()):
-        summary = sys.modules[lowering.function.__module__].__doc__.splitlines()[0]
-        grouped[summary].append(kind)
-    return dict(sorted(grouped.items()))
-
-
 def page(recorder: Recorder) -> str:
-    kinds = sorted(supported(), key=str.lower)
-    tested = [kind for kind in kinds if kind in recorder.calls]
-    lines = ["## Ops by target", "", f"{len(kinds)} op types have a lowering. `tests/ops` compares these {len(tested)}"]
-    lines += [
-        "with TensorFlow on each target.",
-        "",
-        f"| Op | {' | '.join(TARGETS)} |",
-        "|---" * (len(TARGETS) + 1) + "|",
-    ]
-    lines += [f"| `{kind}` | {' | '.join(recorder.cell(kind, target) for target in TARGETS)} |" for kind in tested]
-    lines += ["", "## The other ops", "", "These have a lowering, but the table's tests do not hold them.", ""]
-    for summary, members in families().items():
-        if others := [f"`{kind}`" for kind in members if kind not in recorder.calls]:
-            lines.append(f"- {summary} {', '.join(others)}")
-    return "\n".join(lines)
+    tested = sorted(recorder.outcomes, key=str.lower)
+    others = sorted(with_lowerings() - {*tested}, key=str.lower)
+    everywhere = sum(all(recorder.outcomes[kind][target] for target in TARGETS) for kind in tested)
+    return "\n".join(
+        [
+            "## Ops by target",
+            "",
+            f"The tests compare {len(tested)} op types with TensorFlow, {everywhere} of them on all four targets.",
+            "An empty cell has no test; `tflite` refuses most ops on strings, records and datasets.",
+            "",
+            f"| Op | {' | '.join(TARGETS)} |",
+            "|---" * (len(TARGETS) + 1) + "|",
+            *(f"| `{kind}` | {' | '.join(recorder.cell(kind, target) for target in TARGETS)} |" for kind in tested),
+            "",
+            "## The other ops",
+            "",
+            f"These {len(others)} have a lowering too, but the table's tests do not hold them.",
+            "",
+            ", ".join(f"`{kind}`" for kind in others),
+        ]
+    )
 
 
 def main() -> None:
     recorder, path = Recorder(), ROOT / "docs" / "ops.md"
-    if status := pytest.main(["-q", "-W", "ignore", str(ROOT / "tests" / "ops")], [recorder]):
+    options = ["-q", "-W", "ignore", "-m", "", "--ignore-glob=*sweeps.py", "--ignore-glob=*random_programs.py"]
+    if status := pytest.main([*options, *TESTS], [recorder]):
         sys.exit(status)
     introduction = path.read_text().partition(MARKER)[0]
     path.write_text(f"{introduction}{MARKER}\n\n{page(recorder)}\n")

@@ -247,3 +247,20 @@ def test_strings_move_like_numbers():
 )
 def test_errors(function):
     both_raise(function, normal(3, 2), np.int32(3), shapes=["static"])
+
+
+def test_a_choice_of_two_constants_compiles_as_a_branch():
+    def function(x, flag):
+        return tf.transpose(x, tf.where(flag, [0, 1], [1, 0]))
+
+    agrees(function, normal(2, 3), np.True_, also=[(normal(4, 1), np.False_)])
+    with exported(function, (normal(2, 3), np.True_), "open") as (_, model, __):
+        assert not any(op.name.startswith("tf.") for op in model()._core().walk())
+
+
+def test_placeholders_for_other_devices_and_branches():
+    def function(x):
+        indices = [tf.raw_ops.DeviceIndex(device_names=names) for names in (["GPU", "CPU"], ["GPU"])]
+        return x, indices, tf.shape(tf.raw_ops.FakeParam(dtype=tf.float32, shape=[2, 3]))
+
+    agrees(function, normal(2), shapes=["static"])

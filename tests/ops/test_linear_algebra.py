@@ -108,3 +108,9 @@ def test_decompositions():
         )
 
     agrees(function, normal(2, 5, 3), shapes=["static"])
+
+
+def test_matrix_square_root():
+    agrees(
+        lambda x: tf.linalg.sqrtm(tf.matmul(x, x, transpose_a=True) + x[:, :3] / 9), normal(2, 6, 3), shapes=["open"]
+    )

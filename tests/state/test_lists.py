@@ -317,3 +317,24 @@ def test_a_far_limit_reserves_nothing():
         return stack(tf.while_loop(lambda i, _: (i < 2**31 - 1) & (i * i < 9), step, (0, empty()))[1])
 
     agrees(program, normal(2), shapes=["static"])
+
+
+def test_vectors_of_lists():
+    def function(x, count):
+        def step(i, lists):
+            return [tf.raw_ops.TensorListPushBackBatch(input_handles=lists, tensor=x * tf.cast(i, F32))]
+
+        (lists,) = loop(count, step, tf.stack([empty([3]), list_ops.tensor_list_from_tensor(x, [3])]))
+        joined = tf.raw_ops.TensorListConcatLists(input_a=lists, input_b=lists[::-1], element_dtype=F32)
+        picked = [*tf.unstack(joined, 2), lists[1], tf.gather(lists, 0)]
+        return tf.shape(lists), [stack(items, element_shape=[3]) for items in picked]
+
+    agrees(function, normal(2, 3), THREE, also=[(normal(2, 3), NONE)])
+
+
+def test_an_op_on_tensors_refuses_a_list():
+    def function(x):
+        return stack(tf.tile(tf.stack([unstack(x)]), [2])[1])
+
+    with exported(function, [normal(2, 3)], "open") as (_, model, __), pytest.raises(tfkiln.Error, match="Tile cannot"):
+        model().compile("reference")

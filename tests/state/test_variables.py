@@ -182,3 +182,25 @@ def test_errors(update, message, tmp_path):
         with tf.control_dependencies([update(variable, x)]):
             output = variable.read_value()
     both_fail(graph, [output], {x: normal(3)}, tmp_path, message)
+
+
+def test_a_generator_goes_on_from_its_state(tmp_path):
+    def build():
+        state = tf.Variable(np.int64([-300, 5, 77]))
+        generator, common = tf.random.Generator(state=state, alg="philox"), {"resource": state.handle, "algorithm": 1}
+
+        def draw(x):
+            raw, shape = tf.raw_ops, tf.shape(x)
+            floats = (raw.StatefulUniform, raw.StatefulStandardNormalV2, raw.StatefulTruncatedNormal)
+            raw.RngSkip(**common, delta=3)
+            return [
+                (generator.normal(shape), generator.uniform([2], 0, 9, tf.int32), generator.make_seeds(1)),
+                [op(**common, shape=shape) for op in floats],
+                raw.StatefulUniformInt(**common, shape=shape, minval=-2, maxval=50),
+                raw.StatefulUniformFullInt(**common, shape=shape, dtype=tf.int32),
+                values(state),
+            ]
+
+        return draw
+
+    agrees_over_calls(build, [(normal(5),), (normal(2),)], tmp_path)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from tfkiln.core.builder import Builder
 from tfkiln.core.tensor import Tensor
+from tfkiln.ir import Shape
 from tfkiln.ir.dtypes import VARIANT
 
 
@@ -15,6 +16,11 @@ class Compound(ABC):
     """Immutable. Loops and branches carry its leaves, once all the ways into them agree on a layout."""
 
     dtype = VARIANT
+
+    @property
+    def shape(self) -> Shape:
+        """To TensorFlow a list is a scalar."""
+        return ()
 
     @property
     @abstractmethod

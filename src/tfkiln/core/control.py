@@ -119,10 +119,12 @@ def branch(
         try:
             with b.inside(block):
                 arms.append(list(trace()))
-        except InvalidError as error:  # This arm always fails, which is an error only if it is taken.
+        except Exception as error:
             for traced in blocks:
                 traced.discard()
-            b.check(~condition if taken else condition, str(error))
+            if not isinstance(error, InvalidError):
+                raise
+            b.check(~condition if taken else condition, str(error))  # This arm always fails, if it is taken.
             return list(opposite())
     for side in (0, 1, 0):
         with b.inside(blocks[side]):

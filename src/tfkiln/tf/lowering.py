@@ -4,8 +4,8 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, cached_property
+from typing import Any, TypeVar, get_type_hints
 
 from tfkiln.core import Builder, Compound, Lowered, Tensor
 from tfkiln.errors import UnsupportedError
@@ -14,6 +14,7 @@ from tfkiln.ir.dtypes import plain_dtype
 from tfkiln.tf import lowerings, vocabulary
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_MORE_THAN_TENSORS = (Lowered, list[Lowered], Any, list[Any])
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Lowering:
         keywords = {name: plain(attrs[name]) for name in self.keywords if name in attrs}
         results = self.function(b, *(operands[group] for group in vocabulary.operand_groups(op)), **keywords)
         return [results] if isinstance(results, Tensor | Compound) else list(results or ())
+
+    @cached_property
+    def takes_lists(self) -> bool:
+        hints = get_type_hints(self.function)
+        return any(hint in _MORE_THAN_TENSORS for name, hint in hints.items() if name != "return")
 
 
 _LOWERINGS: dict[str, Lowering] = {}
@@ -45,6 +51,18 @@ def lowers(*kinds: str) -> Callable[[_F], _F]:
         return function
 
     return register
+
+
+def lowers_lists(kind: str) -> Callable[[_F], _F]:
+    """As `lowers`, for when an operand of an op on tensors is a list."""
+    return lowers(f"_OfLists{kind}")
+
+
+def lowering_of(kind: str, operands: Sequence[Lowered]) -> Lowering | None:
+    lowering = all_lowerings().get(kind)
+    if all(isinstance(operand, Tensor) for operand in operands) or (lowering and lowering.takes_lists):
+        return lowering
+    return all_lowerings().get(f"_OfLists{kind}")
 
 
 @cache
@@ -70,7 +88,8 @@ def keep(b: Builder, op: Op, operands: Iterable[Lowered], types: Iterable[Tensor
     for operand in operands:
         if not isinstance(operand, Tensor):
             raise UnsupportedError(
-                f"{op.kind} cannot take a list here.", "Give the model's inputs a rank with --shape."
+                f"{op.kind} cannot take a list here.",
+                "Stack the list first, or give the model's inputs a rank with --shape.",
             )
         tensors.append(operand)
     binds: list[str] = []

@@ -1,6 +1,7 @@
 """Lowers a function of `tf.*` ops to core in one walk, which is also its shape inference and constant folding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,7 +11,7 @@ from tfkiln.errors import BlockedError, Blocker, InvalidError, UnsupportedError,
 from tfkiln.ir import OPEN, Block, Function, Op, Region, Role, TensorType, UnrankedError, Value
 from tfkiln.ir.dtypes import BOOL, STRING, VARIANT
 from tfkiln.tf import vocabulary
-from tfkiln.tf.lowering import all_lowerings, keep, plain
+from tfkiln.tf.lowering import Lowering, all_lowerings, keep, lowering_of, plain
 
 
 def lower_function(
@@ -99,14 +100,25 @@ class Walk:
             return self._branch(op, operands[0], 0)
         if self._is_unknown(op):
             raise _BlockedResultError
-        if lowering := all_lowerings().get(_kind(op)):
-            try:
-                results = lowering(self.b, op, operands)
-                assert len(results) >= len(op.results), f"the lowering of {op.kind} gives too few results"
-                return results
-            except (NotConstantError, UnrankedError):
-                pass  # It is lowered again at run time, when its operands are known.
+        if lowering := lowering_of(_kind(op), operands):
+            with suppress(NotConstantError, UnrankedError):  # It is lowered again at run time, with its real operands.
+                return self._lower(lowering, op, operands)
         return keep(self.b, op, operands, _hinted_types(op))
+
+    def _lower(self, lowering: Lowering, op: Op, operands: list[Lowered]) -> list[Lowered]:
+        """If the op needs a constant and has a choice of two, it is lowered for each in a branch."""
+        try:
+            results = lowering(self.b, op, operands)
+        except NotConstantError:
+            at, choice = next(_choices(operands), (0, None))
+            if choice is None:
+                raise
+            condition, *options = self.b.operands(choice)
+            first, second = ([*operands[:at], option, *operands[at + 1 :]] for option in options)
+            lower = partial(self._lower, lowering, op)
+            return core.branch(condition, partial(lower, first), partial(lower, second))
+        assert len(results) >= len(op.results), f"the lowering of {op.kind} gives too few results"
+        return results
 
     def _branch(self, op: Op, selector: Lowered, first: int) -> list[Lowered]:
         """A Case is a chain of tests; an index out of range takes the last arm."""
@@ -123,6 +135,15 @@ def _kind(op: Op) -> str:
     if op.role is Role.CONSTANT:
         return "_VariantConst" if op.result.type.dtype == VARIANT else "Const"
     return op.kind
+
+
+def _choices(operands: Sequence[Lowered]) -> Iterator[tuple[int, Op]]:
+    """The operands that one condition picks, whole, from two constants."""
+    for index, operand in enumerate(operands):
+        if isinstance(operand, Tensor) and (choice := operand.producer("select")):
+            condition, *options = choice.operands
+            if condition.type.dims == () and all(x.constant is not None and x.type == operand.type for x in options):
+                yield index, choice
 
 
 def _scalar(x: Tensor) -> Tensor:

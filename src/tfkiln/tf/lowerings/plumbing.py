@@ -1,11 +1,12 @@
 """Ops that compute nothing."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tfkiln.core import Builder, Lowered, Tensor
 from tfkiln.errors import UnsupportedError
-from tfkiln.ir import Array, DType, Op
-from tfkiln.ir.dtypes import VARIANT
+from tfkiln.ir import OPEN, Array, DType, Op, PartialShape
+from tfkiln.ir.dtypes import I32, VARIANT
 from tfkiln.tf.lowering import lowers
 
 
@@ -24,6 +25,18 @@ def identity(b: Builder, x: Lowered) -> Lowered:
 @lowers("IdentityN")
 def identities(b: Builder, values: list[Lowered]) -> list[Lowered]:
     return values
+
+
+@lowers("FakeParam")
+def unused(b: Builder, *, dtype: DType, shape: PartialShape) -> Tensor:
+    """What one arm of a branch gives in place of a value that only the other's gradient reads."""
+    return b.zeros([0 if dim == OPEN else dim for dim in shape.dims or ()], dtype)
+
+
+@lowers("DeviceIndex")
+def device_index(b: Builder, *, device_names: Sequence[str]) -> Tensor:
+    """Picks the form of a function that was written for a CPU, or else the one after all those named."""
+    return b.constant([*device_names, "CPU"].index("CPU"), I32)
 
 
 @lowers("NoOp")

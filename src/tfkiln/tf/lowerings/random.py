@@ -15,7 +15,7 @@ _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 _PHILOX, _AUTO_SELECT = 1, 3
 
 
-def _distribution(op: Op) -> Distribution:
+def distribution_of(op: Op) -> Distribution:
     return "truncated_normal" if "Truncated" in op.kind else "normal" if "Normal" in op.kind else "uniform"
 
 
@@ -54,7 +54,7 @@ def algorithm(b: Builder) -> Tensor:
 @lowers("StatelessRandomUniform", "StatelessRandomNormal", "StatelessTruncatedNormal")
 @lowers("StatelessRandomUniformV2", "StatelessRandomNormalV2", "StatelessTruncatedNormalV2")
 def stateless_sample(b: Builder, shape: Tensor, *state: Tensor, dtype: DType, op: Op) -> Tensor:
-    return _generator(state).sample(_distribution(op), b.dims(shape), dtype)
+    return _generator(state).sample(distribution_of(op), b.dims(shape), dtype)
 
 
 @lowers("StatelessRandomUniformFullInt", "StatelessRandomUniformFullIntV2")
@@ -67,12 +67,15 @@ def _check_range(low: Tensor, high: Tensor, shape: Shape) -> None:
         low.builder.check(scalar(low) < scalar(high), "there is no integer from {} up to {}", low, high)
 
 
+def integers_between(stream: Philox, shape: Shape, low: Tensor, high: Tensor) -> Tensor:
+    _check_range(low, high, shape)
+    bits = stream.integers(shape, low.dtype.bits)
+    return low + core.bitcast(core.rem(bits, core.bitcast(high - low, unsigned(low.dtype.bits))), low.dtype)
+
+
 @lowers("StatelessRandomUniformInt", "StatelessRandomUniformIntV2")
 def stateless_integers(b: Builder, shape: Tensor, *rest: Tensor) -> Tensor:
-    (low, high), dims = rest[-2:], b.dims(shape)
-    _check_range(low, high, dims)
-    bits = _generator(rest[:-2]).integers(dims, low.dtype.bits)
-    return low + core.bitcast(core.rem(bits, core.bitcast(high - low, unsigned(low.dtype.bits))), low.dtype)
+    return integers_between(_generator(rest[:-2]), b.dims(shape), *rest[-2:])
 
 
 def _draw_classes(logits: Tensor, uniform: Tensor) -> Tensor:
@@ -109,7 +112,7 @@ def stateless_shuffle(b: Builder, x: Tensor, *state: Tensor) -> Tensor:
 
 @lowers("RandomUniform", "RandomStandardNormal", "TruncatedNormal")
 def sample(b: Builder, shape: Tensor, *, dtype: DType, op: Op) -> Tensor:
-    return random(b, _distribution(op), b.dims(shape), dtype)
+    return random(b, distribution_of(op), b.dims(shape), dtype)
 
 
 @lowers("RandomUniformInt")

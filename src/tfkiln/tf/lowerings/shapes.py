@@ -4,6 +4,7 @@ from typing import Any
 
 from tfkiln import core
 from tfkiln.core import Builder, Lowered, Tensor
+from tfkiln.errors import UnsupportedError
 from tfkiln.ir import OPEN, Dim, DType, PartialShape, Symbolic
 from tfkiln.ir.dims import ceil_div, product, provably_different, provably_le
 from tfkiln.ir.dtypes import I32, I64
@@ -11,29 +12,24 @@ from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.operands import Entry, as_size, entries, expect, ranked, scalar, static_int, static_ints
 
 
-def _shape_of(x: Lowered) -> tuple[Dim, ...]:
-    """To TensorFlow a list is a scalar."""
-    return x.shape if isinstance(x, Tensor) else ()
-
-
 @lowers("Shape")
 def shape_of(b: Builder, x: Lowered, *, out_type: DType) -> Tensor:
-    return b.from_dims(_shape_of(x), out_type)
+    return b.from_dims(x.shape, out_type)
 
 
 @lowers("ShapeN")
 def shapes_of(b: Builder, values: list[Lowered], *, out_type: DType) -> list[Tensor]:
-    return [b.from_dims(_shape_of(x), out_type) for x in values]
+    return [b.from_dims(x.shape, out_type) for x in values]
 
 
 @lowers("Size")
 def size_of(b: Builder, x: Lowered, *, out_type: DType) -> Tensor:
-    return b.from_dims(product(_shape_of(x)), out_type)
+    return b.from_dims(product(x.shape), out_type)
 
 
 @lowers("Rank")
 def rank_of(b: Builder, x: Lowered) -> Tensor:
-    return b.constant(len(_shape_of(x)), I32)
+    return b.constant(len(x.shape), I32)
 
 
 @lowers("EnsureShape")
@@ -47,6 +43,8 @@ def ensure_shape(b: Builder, x: Lowered, *, shape: PartialShape) -> Lowered:
 @lowers("Reshape")
 def reshape(b: Builder, x: Lowered, shape: Tensor) -> Lowered:
     if not isinstance(x, Tensor):
+        if shape.size != len(x.shape):
+            raise UnsupportedError("a tensor of lists cannot change its rank.", "Keep the lists in a list.")
         return x
     asked = entries(shape)
     known = [entry for entry in asked if not isinstance(entry, Tensor)]

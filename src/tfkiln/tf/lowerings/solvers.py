@@ -6,11 +6,13 @@ from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.triangular import cholesky, column, row, triangular_solve, with_row
 from tfkiln.ir import DType
-from tfkiln.ir.dtypes import I32
+from tfkiln.ir.dtypes import C128, F64, I32
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.arithmetic import is_nan, sign
 from tfkiln.tf.lowerings.diagonals import diagonal_numbers, diagonal_of, matrix_shape
 from tfkiln.tf.lowerings.operands import widened, with_trailing_axes
+
+_MOST_ROOT_STEPS = 100
 
 
 def square(x: Tensor) -> Tensor:
@@ -97,6 +99,24 @@ def solve(b: Builder, matrix: Tensor, right: Tensor, *, adjoint: bool) -> Tensor
 @lowers("MatrixInverse")
 def inverse(b: Builder, x: Tensor, *, adjoint: bool) -> Tensor:
     return solve(b, x, identity_like(square(x)), adjoint=adjoint)
+
+
+@lowers("MatrixSquareRoot")
+def square_root(b: Builder, x: Tensor) -> Tensor:
+    """Denman and Beavers's iteration, which needs an invertible matrix with no negative eigenvalue."""
+    matrix = square(widened(x))
+    identity, tolerance = identity_like(matrix), 1e-9 if x.dtype in (F64, C128) else 1e-4
+
+    def step(count: Tensor, root: Tensor, inverse_root: Tensor, _: Tensor) -> list[Tensor]:
+        better = (root + solved(inverse_root, identity)) / 2
+        change, size = (core.reduce(abs(y), "max", [-2, -1]) for y in (better - root, better))
+        settled = core.reduce(change <= tolerance * size, "all")
+        return [count + 1, better, (inverse_root + solved(root, identity)) / 2, settled]
+
+    initial = [b.constant(0, I32), matrix, identity, b.constant(False)]
+    _, root, _, settled = core.while_loop(b, lambda n, *rest: (n < _MOST_ROOT_STEPS) & ~rest[-1], step, initial)
+    b.check(settled, "no square root of the matrix was found")
+    return root.astype(x.dtype)  # type: ignore[no-any-return]
 
 
 @lowers("MatrixDeterminant")

@@ -1,7 +1,7 @@
 """Every op on a variable becomes reads, a pure op on values, and assignments."""
 
 from tfkiln.ir import DType, Module, Op, TensorType, Value
-from tfkiln.ir.dtypes import F32
+from tfkiln.ir.dtypes import F32, I64
 from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter, types_of
 from tfkiln.tf.lowering import all_lowerings
@@ -60,7 +60,7 @@ def _gather(emit: Emitter, op: Op) -> list[Value]:
 def _update(emit: Emitter, op: Op) -> list[Value]:
     """The pure op gives a new value for each handle, then the op's own results."""
     attrs = vocabulary.attributes(op)
-    dtype = attrs.get("dtype") or attrs["T"]
+    dtype = I64 if op.kind.startswith(("Rng", "Stateful")) else attrs.get("dtype") or attrs["T"]
     handles = list(filter(is_handle, op.operands))
     operands = [_read(emit, operand, dtype) if is_handle(operand) else operand for operand in op.operands]
     types = [TensorType(dtype)] * len(handles) + types_of(op.results)

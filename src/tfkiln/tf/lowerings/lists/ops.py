@@ -68,7 +68,7 @@ def scatter_into(
     b: Builder, handle: Lowered, tensor: Tensor, indices: Tensor, *, _fixed_size: bool = False
 ) -> TensorList:
     """`_fixed_size` is for a TensorArray that may not grow."""
-    target, indices = _list(handle, tensor.dtype), _vector(indices)
+    target, indices = as_list(handle, tensor.dtype), _vector(indices)
     if not _fixed_size:
         count = counting(indices)
         target = target.extended(core.reduce(indices, "max") + 1 if count is None else b.from_dims(count))
@@ -78,14 +78,14 @@ def scatter_into(
 
 @lowers("TensorListGetItem")
 def get_item(b: Builder, handle: Lowered, index: Tensor, element_shape: Tensor, *, element_dtype: DType) -> Lowered:
-    return _list(handle, element_dtype).get(_scalar(index), hint_of(element_shape))
+    return as_list(handle, element_dtype).get(_scalar(index), hint_of(element_shape))
 
 
 @lowers("TensorListSetItem")
 def set_item(
     b: Builder, handle: Lowered, index: Tensor, item: Lowered, *, resize_if_index_out_of_bounds: bool
 ) -> TensorList:
-    target, index = _list(handle, item.dtype), _scalar(index)
+    target, index = as_list(handle, item.dtype), _scalar(index)
     if resize_if_index_out_of_bounds:
         return target.set_or_extend(index, _item(item, target.declared))
     return target.set(index, _item(item, target.declared))
@@ -93,18 +93,18 @@ def set_item(
 
 @lowers("TensorListPushBack")
 def push_back(b: Builder, handle: Lowered, item: Lowered) -> TensorList:
-    target = _list(handle, item.dtype)
+    target = as_list(handle, item.dtype)
     return target.push(_item(item, target.declared))
 
 
 @lowers("TensorListPopBack")
 def pop_back(b: Builder, handle: Lowered, element_shape: Tensor, *, element_dtype: DType) -> tuple[Lowered, Lowered]:
-    return _list(handle, element_dtype).pop(hint_of(element_shape))
+    return as_list(handle, element_dtype).pop(hint_of(element_shape))
 
 
 @lowers("TensorListStack")
 def stack(b: Builder, handle: Lowered, element_shape: Tensor, *, element_dtype: DType, num_elements: int) -> Tensor:
-    source = _list(handle, element_dtype)
+    source = as_list(handle, element_dtype)
     if num_elements < 0:
         return source.gather(b.iota(b.dim(source.length)), hint_of(element_shape))
     b.check(core.equal(source.length, num_elements), f"this list has {{}} elements, not {num_elements}", source.length)
@@ -113,7 +113,7 @@ def stack(b: Builder, handle: Lowered, element_shape: Tensor, *, element_dtype: 
 
 @lowers("TensorListGather")
 def gather(b: Builder, handle: Lowered, indices: Tensor, element_shape: Tensor, *, element_dtype: DType) -> Tensor:
-    source, indices = _list(handle, element_dtype), _vector(indices)
+    source, indices = as_list(handle, element_dtype), _vector(indices)
     source.check_bounds(indices)
     return source.gather(indices, hint_of(element_shape))
 
@@ -130,36 +130,31 @@ def concat_sized(
     b: Builder, handle: Lowered, element_shape: Tensor, leading_dims: Tensor, *, element_dtype: DType
 ) -> list[Tensor]:
     unset_lengths = None if leading_dims.size == 0 else _vector(leading_dims)
-    joined, lengths = _list(handle, element_dtype).concat(hint_of(element_shape), unset_lengths)
+    joined, lengths = as_list(handle, element_dtype).concat(hint_of(element_shape), unset_lengths)
     return [joined, lengths.astype(I64)]
-
-
-@lowers("TensorListConcatLists")
-def concat_lists(b: Builder, first: Lowered, second: Lowered, *, element_dtype: DType) -> TensorList:
-    return _list(first, element_dtype).followed_by(_list(second, element_dtype))
 
 
 @lowers("TensorListResize")
 def resize(b: Builder, handle: Lowered, size: Tensor) -> TensorList:
     size = _scalar(size)
     b.check(size >= 0, "a list cannot have {} elements", size)
-    return _list(handle).resized(size)
+    return as_list(handle).resized(size)
 
 
 @lowers("TensorListLength")
 def length(b: Builder, handle: Lowered) -> Tensor:
-    return _list(handle).length
+    return as_list(handle).length
 
 
 @lowers("TensorListElementShape")
 def declared_shape(b: Builder, handle: Lowered, *, shape_type: DType) -> Tensor:
-    declared = _list(handle).declared
+    declared = as_list(handle).declared
     if not declared:
         return b.constant(-1 if declared is None else [], shape_type)
     return core.stack(declared).astype(shape_type)
 
 
-def _list(handle: Lowered, dtype: DType | None = None) -> TensorList:
+def as_list(handle: Lowered, dtype: DType | None = None) -> TensorList:
     if not isinstance(handle, TensorList):
         raise UnsupportedError(
             "this list comes from an input or from a host op, such as a dataset's.",

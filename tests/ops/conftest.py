@@ -1,0 +1,1 @@
+from support.sessions import quick_on_reference  # noqa: F401
