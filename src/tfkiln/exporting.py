@@ -12,6 +12,7 @@ from tfkiln.errors import Error, check_choice, did_you_mean
 from tfkiln.ir import Module
 from tfkiln.rewrite.passes import Instruments
 from tfkiln.shrinking import Shrinking
+from tfkiln.tf.passes.custom_lists import keep_lists_custom
 from tfkiln.tf.passes.ranks import assume_ranks
 
 _WRITERS = {
@@ -24,6 +25,7 @@ _WRITERS = {
 }
 _SUFFIXES = {".tflite": "tflite", ".mlir": "mlir", ".pb": "graphdef", ".pbtxt": "graphdef", ".stablehlo": "stablehlo"}
 _NEEDING_RANKS = ("tflite", "c", "stablehlo")
+_KEEPING_UNKNOWN = ("allow_custom_ops", "allow_select_tf_ops", "legalize_custom_tensor_list_ops")
 
 
 def export(
@@ -40,8 +42,9 @@ def export(
     check_choice("target", target, list(_WRITERS))
     write = _writer(target, options)
     if options.get("stage") != "tf":
-        keep_unknown = bool(options.get("allow_custom_ops") or options.get("allow_select_tf_ops"))
+        keep_unknown = any(map(options.get, _KEEPING_UNKNOWN))
         early_passes = [assume_ranks] if target in _NEEDING_RANKS else []
+        early_passes += [keep_lists_custom] if options.get("legalize_custom_tensor_list_ops") else []
         module = pipeline.to_core(module, instruments, keep_unknown, before_lowering=early_passes)
         shrinking.apply(module, int8_throughout=target == "tflite")
     elif shrinking.is_wanted:

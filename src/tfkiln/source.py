@@ -27,8 +27,21 @@ class Source:
     def read(self) -> Module:
         choice = {"tags": self.tags, "inputs": self.inputs, "outputs": self.outputs}
         module = import_model(self.file, signature=self.signature, **choice)
+        if self.file.suffix.lower() == ".mlir":
+            module = self._out_of_tfl(module)
         name_sizes(module, self.shapes)
         return module
+
+    def _out_of_tfl(self, module: Module) -> Module:
+        """Text of the tfl stage is read as the `.tflite` file that it stands for."""
+        from tfkiln.importers.mlir import is_tfl_stage
+
+        if not is_tfl_stage(module):
+            return module
+        from tfkiln.backends.tflite.text import tables_of
+        from tfkiln.importers.tflite import import_tables
+
+        return import_tables(lambda: tables_of(module), self.file, self.signature)
 
     def fingerprint(self) -> str:
         """Large files go by their place and times. A checkpoint's index is small, and has each tensor's checksum."""

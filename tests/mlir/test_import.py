@@ -13,7 +13,7 @@ import tfkiln
 STORED = Path(__file__).parent / "version_1"
 
 
-@pytest.mark.parametrize("stage", ["tf", "core"])
+@pytest.mark.parametrize("stage", ["tf", "core", "tfl"])
 def test_a_file_of_version_1_still_runs(stage):
     """It adds the sum of its input's rows to a variable that starts at [1, 2]."""
     run = tfkiln.load(STORED / f"{stage}.mlir").compile("reference")

@@ -116,6 +116,9 @@ def convert(
     fuse_lstm: Annotated[bool, typer.Option("--fuse-lstm", help="tflite: write the fused LSTM op.")] = False,
     allow_select_tf_ops: Annotated[bool, typer.Option("--allow-select-tf-ops", help="tflite: write Flex ops.")] = False,
     allow_custom_ops: Annotated[bool, typer.Option("--allow-custom-ops", help="tflite: write custom ops.")] = False,
+    custom_lists: Annotated[
+        bool, typer.Option("--legalize-custom-tensor-list-ops", help="tflite: write lists as LiteRT's custom ops.")
+    ] = False,
     no_checks: Annotated[bool, typer.Option("--no-checks", help="tflite: leave out run-time checks.")] = False,
     narrow_float64: Annotated[bool, typer.Option("--narrow-float64", help="tflite: compute it in float32.")] = False,
     static_memory: Annotated[bool, typer.Option("--static-memory", help="c: never allocate.")] = False,
@@ -137,6 +140,7 @@ def convert(
         "fuse_lstm": fuse_lstm,
         "allow_select_tf_ops": allow_select_tf_ops,
         "allow_custom_ops": allow_custom_ops,
+        "legalize_custom_tensor_list_ops": custom_lists,
         "narrow_float64": narrow_float64,
         "static_memory": static_memory,
         "triple": triple,

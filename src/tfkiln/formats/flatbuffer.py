@@ -18,6 +18,7 @@ _SCALARS = {
     "bool": number_types.BoolFlags,
     "int8": number_types.Int8Flags,
     "uint8": number_types.Uint8Flags,
+    "uint16": number_types.Uint16Flags,
     "int32": number_types.Int32Flags,
     "uint32": number_types.Uint32Flags,
     "int64": number_types.Int64Flags,
@@ -82,6 +83,21 @@ def unpack(schema: Schema, root: str, data: Any) -> Table:
         return _Unpacker(schema, data).read(root, 0)  # type: ignore[no-any-return]
     except (struct.error, IndexError, TypeError) as error:
         raise ValueError(str(error)) from error
+
+
+def with_defaults(schema: Schema, type: str, value: Any, default: int = 0) -> Any:
+    """`value` as `unpack` would give it, had it been packed."""
+    if value is None:
+        return default if type in _SCALARS else schema.enums[type][0] if type in schema.enums else None
+    if type in schema.unions:
+        return value[0], with_defaults(schema, *value)
+    if type in schema.tables:
+        fields = schema.fields(type)
+        return {key: with_defaults(schema, held, value.get(key), absent) for key, _, held, absent in fields}
+    if type.startswith("["):
+        element = type[1:-1]
+        return np.asarray(value, element) if element in _SCALARS else [with_defaults(schema, element, x) for x in value]
+    return value
 
 
 class _Packer:
@@ -162,7 +178,7 @@ class _Unpacker:
         for key, slot, type, default in schema.fields(name):
             offset = view.Offset(4 + 2 * slot)
             if not offset:
-                table[key] = default if type in _SCALARS else schema.enums[type][0] if type in schema.enums else None
+                table[key] = with_defaults(schema, type, None, default)
             elif type in schema.unions:
                 tag = view.GetSlot(2 + 2 * slot, 0, _SCALARS["uint8"])
                 member = next((member for member, number in schema.unions[type].items() if number == tag), None)

@@ -71,6 +71,10 @@ def encode(array: Array) -> Array:
     return pack_nibbles(array) if array.dtype.name in ("int4", "uint4") else array
 
 
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def pack_nibbles(array: Array) -> Array:
     nibbles = np.pad(array.astype(np.uint8, order="C").ravel() & 15, (0, array.size % 2))
     return np.asarray(nibbles[::2] | nibbles[1::2] << 4)
@@ -102,7 +106,7 @@ def _pieces(array: Array) -> Iterator[Array]:
     array = np.atleast_1d(array.squeeze())
     rows = max(1, _BYTES_AT_ONCE * len(array) // max(array.nbytes, 1))
     for start in range(0, len(array), rows):
-        yield np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8)
+        yield as_bytes(array[start : start + rows])
 
 
 def _contents(buffer: Table, data: mmap.mmap) -> Array:

@@ -39,6 +39,9 @@ TENSOR_TYPES = """
     uint32 uint16 int4 bfloat16 int2 uint4 float8_e4m3fn float8_e5m2
 """.split()  # noqa: SIM905
 
+LSTM_STATES = slice(18, 20)
+"""The operands of UNIDIRECTIONAL_SEQUENCE_LSTM that it overwrites."""
+
 _FUSED = "fused_activation_function:Activation"
 _DILATIONS = "dilation_w_factor:int32=1 dilation_h_factor:int32=1"
 
@@ -135,7 +138,10 @@ SCHEMA = Schema(
         "QuantizationParameters": "- - scale:[float32] zero_point:[int64] details:QuantizationDetails "
         "quantized_dimension:int32",
         "BlockwiseQuantization": "scales:int32 zero_points:int32 block_size:int32",
-        "SparsityParameters": "",
+        "SparsityParameters": "traversal_order:[int32] block_map:[int32] dim_metadata:[DimensionMetadata]",
+        "DimensionMetadata": "format:DimensionType dense_size:int32 array_segments:SparseIndexVector "
+        "array_indices:SparseIndexVector",
+        **{f"{type.title()}Vector": f"values:[{type}]" for type in ("int32", "uint16", "uint8")},
         "Operator": "opcode_index:uint32 inputs:[int32] outputs:[int32] builtin_options:BuiltinOptions "
         "custom_options:[uint8]",
         "Buffer": "data:[uint8] offset:uint64 size:uint64",
@@ -149,10 +155,12 @@ SCHEMA = Schema(
         "Padding": ("SAME", "VALID"),
         "Activation": ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT"),
         "WeightsFormat": ("DEFAULT", "SHUFFLED4x16INT8"),
+        "DimensionType": ("DENSE", "SPARSE_CSR"),
         "MirrorPadMode": ("REFLECT", "SYMMETRIC"),
     },
     unions={
         "BuiltinOptions": {f"{name}Options": tag for name, (tag, _, _) in _OPTIONS.items()},
+        "SparseIndexVector": {"Int32Vector": 1, "Uint16Vector": 2, "Uint8Vector": 3},
         "QuantizationDetails": {"BlockwiseQuantization": 2},
     },
 )

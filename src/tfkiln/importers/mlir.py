@@ -47,7 +47,13 @@ def import_mlir(path: Path, signature: str | None = None) -> Module:
     if NESTED in module.attrs and not module.functions:
         raise Error(f"{path} holds several modules. Keep one in the file.")
     decode_attributes(module)
-    return as_model(module, path, signature)
+    return module if is_tfl_stage(module) else as_model(module, path, signature)
+
+
+def is_tfl_stage(module: Module) -> bool:
+    """Whether tfkiln wrote it so. TensorFlow's `tfl` text declares no signatures, and has other attributes."""
+    vocabularies = {op.name.partition(".")[0] for op in module.walk()}
+    return bool(module.signatures) and vocabularies == {"tfl", "func"}
 
 
 def as_model(module: Module, path: Path, signature: str | None = None) -> Module:
@@ -146,7 +152,8 @@ def _respell(op: Op) -> None:
         )
     if op.name.startswith("tfl.") and op.kind not in ("control_node", "yield"):
         raise UnsupportedError(
-            f"{op.location}: {op.name} is of the tfl stage, which cannot be run.", "Load the tf or the core stage."
+            f"{op.location}: {op.name} runs only in the text that tfkiln's --stage tfl writes.",
+            "Load the model's .tflite file, or its tf stage.",
         )
     keeps_dtype = len(op.operands) == len(op.results) == 1 and op.operands[0].type.dtype == op.result.type.dtype
     if keeps_dtype and op.name in (*_ONLY_RETYPE, "tf.Cast"):

@@ -92,11 +92,15 @@ def _check_shared_sizes(function: Function) -> None:
             seen.add(dim)
 
 
+def _drop(function: Function, *names: str) -> None:
+    for op in function.walk():
+        if op.name in names:
+            op.erase()
+
+
 def _select_kernels(function: Function, options: Options) -> None:
     if not options.checks:
-        for op in function.walk():
-            if op.name in ("core.check", "core.require"):
-                op.erase()
+        _drop(function, "core.check", "core.require")
     lstm.fuse_lstms(function, options.fuse_lstm)
     simplifying = Rules(activations.rules, complex_numbers.rules, narrow_weights.rules, unsigned.rules)
     simplifying.on(*DEFINITIONS.keys() - {"core.constant"})(_make_empty)
@@ -137,6 +141,7 @@ def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
     remove_dead_code(function)
     fusion.activations.apply(function)
     reshapes.merge(function)
+    _drop(function, "core.require")  # The model's own are lowered by now; a rewrite's hold by construction.
     remove_dead_code(function)
     reshapes.lower_reshapes(function, equal)
     quantised.use_integer_kernels(function)

@@ -139,7 +139,7 @@ def _settled_early(block: Block) -> set[Value]:
     """The values that LiteRT may compute while it prepares, and never again."""
     settled: set[Value] = set()
     for op in block:
-        if op.name == "tfl.shape" or all(operand in settled for operand in op.operands):
+        if op.name == "tfl.shape" or (op.kind != "custom" and all(operand in settled for operand in op.operands)):
             settled.update(op.results)
     return settled
 

@@ -15,6 +15,8 @@ class Options:
     fuse_lstm: bool = False
     allow_select_tf_ops: bool = False
     allow_custom_ops: bool = False
+    legalize_custom_tensor_list_ops: bool = False
+    """It acts before lowering, in `exporting`."""
     strip_debug_info: bool = False
     bounds: Mapping[str, int] | None = None
     """Not needed: LiteRT allocates for the shapes of each call."""

@@ -10,10 +10,11 @@ from tfkiln.backends.tflite.quantised import Quantised
 from tfkiln.backends.tflite.versions import version_of
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.formats.flatbuffer_model import encode, pack_nibbles
-from tfkiln.formats.flatbuffer_tflite import BUILTINS, OPTIONS_OF
+from tfkiln.formats.flatbuffer_tflite import BUILTINS, LSTM_STATES, OPTIONS_OF
 from tfkiln.ir import Array, Block, Module, Op, Role, Shape, Value
 from tfkiln.ir.attributes import attribute_key
 from tfkiln.ir.dims import evaluate, symbols_of
+from tfkiln.tf.passes.custom_lists import custom_options
 
 _CODES = {kind: code for code, kind in enumerate(BUILTINS)} | {"copy_state": BUILTINS.index("broadcast_to")}
 _LAST_SHORT_CODE = 127
@@ -30,7 +31,8 @@ def serialise(module: Module, strip_debug_info: bool) -> tuple[Table, list[Array
     entries = [*(module.signatures[key] for key in keys), *filter(None, [module.initializer])]
     for entry in entries:
         function = module.functions[entry.function]
-        model.functions[function.name] = model.reserve(function.body, function.name, function.attrs["tfl.sizes"])
+        sizes = function.attrs.get("tfl.sizes", {})
+        model.functions[function.name] = model.reserve(function.body, function.name, sizes)
     signature_defs = [
         model.subgraphs[model.functions[entry.function]].signature(key, entry.inputs, entry.outputs)
         for key, entry in zip(keys, entries, strict=False)
@@ -148,7 +150,7 @@ class _Subgraph:
             tensor["buffer"] = self.model.buffer(array, as_nibbles=type.dtype.bits == 4)
         if isinstance(type.dtype, Quantised):
             tensor["quantization"] = self._quantization(type.dtype, type.shape)
-        tensor["is_variable"] = any(value in user.operands[18:20] for user in value.users if user.kind == _LSTM)
+        tensor["is_variable"] = any(value in user.operands[LSTM_STATES] for user in value.users if user.kind == _LSTM)
         return tensor
 
     def _quantization(self, dtype: Quantised, shape: Shape) -> Table:
@@ -177,5 +179,5 @@ class _Subgraph:
             "inputs": [self.tensor(value) for value in op.operands],
             "outputs": [self.tensor(value) for value in op.results],
             "builtin_options": (OPTIONS_OF[op.kind], options) if op.kind in OPTIONS_OF and options else None,
-            "custom_options": op.attrs.get("custom_option"),
+            "custom_options": np.frombuffer(custom_options(op), np.uint8) if op.kind == "custom" else None,
         }

@@ -16,6 +16,7 @@ from tfkiln.ir import DType, Function, Module, Op, PartialShape, TensorType
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import BOOL, I32
 from tfkiln.tf import vocabulary
+from tfkiln.tf.passes.custom_lists import make_custom
 from tfkiln.tf.passes.ranks import REDUCTIONS, works_at_any_rank
 
 # The other ops that work at any rank have their builtin's name.
@@ -62,13 +63,9 @@ def convert_tf_ops(function: Function, module: Module, options: Options) -> None
         elif _has_computed_permutation(op):
             op.name, op.attrs = "tfl.transpose", {}
         elif is_known and options.allow_select_tf_ops:
-            _make_custom(op, f"Flex{op.kind}", _flex_options(op, module))
+            make_custom(op, f"Flex{op.kind}", _flex_options(op, module))
         elif not is_known and options.allow_custom_ops:
-            _make_custom(op, op.kind, _custom_options(op))
-
-
-def _make_custom(op: Op, code: str, options: bytes) -> None:
-    op.name, op.attrs = "tfl.custom", {"custom_code": code, "custom_option": np.frombuffer(options, np.uint8)}
+            make_custom(op, op.kind, _custom_options(op))
 
 
 def _flex_options(op: Op, module: Module) -> bytes:

@@ -20,7 +20,6 @@ class Spelling:
     emit: Emitter
     types: list[TensorType]
     operand_shapes: list[Shape]
-    result_shapes: list[Shape]
 
     def __call__(self, kind: str, /, *operands: Any, to: DType | None = None, **attrs: Any) -> Value:
         return self.emit.value(kind, map(self.value, operands), TensorType(to) if to else self.types[0], **attrs)
@@ -57,7 +56,7 @@ _SAME = _pairs("""
     shape sign sin slice space_to_batch_nd:SpaceToBatchND space_to_depth sparse_to_dense split split_v sqrt square
     squared_difference squeeze sub sum tanh tile topk_v2:TopKV2 transpose unique unpack unsorted_segment_max
     unsorted_segment_min unsorted_segment_prod unsorted_segment_sum where zeros_like
-    hashtable_import:LookupTableImportV2
+    hashtable_import:LookupTableImportV2 multinomial
 """)
 _RENAMED = {"num_splits": "num_split", "radius": "depth_radius"}
 _IMPLIED = ("asymmetric_quantize_inputs", "idx_out_type", "out_type", "output_type", "pot_scale_int16", "values_count")
@@ -74,11 +73,13 @@ def spell(tf: Spelling, kind: str, operands: Sequence[Value | None], options: Ta
     elif kind in _SAME:
         results = tf.all(_SAME[kind], *operands, **{_RENAMED.get(name, name): value for name, value in options.items()})
     else:
-        raise UnsupportedError(
-            f"tfkiln cannot read the operator {kind}.", "Compile the model that the file was made from."
-        )
+        raise unreadable(f"the operator {kind}")
     results = [results] if isinstance(results, Value) else results
     return results if activation == "NONE" else spell(tf, _ACTIVATIONS.get(activation, activation), results, {})
+
+
+def unreadable(what: str) -> UnsupportedError:
+    return UnsupportedError(f"tfkiln cannot read {what}.", "Compile the model that the file was made from.")
 
 
 def _plain(option: Any) -> Any:
@@ -147,7 +148,7 @@ def _fully_connected(
     tf: Spelling, x: Value, weights: Value, bias: Value | None = None, *, weights_format: str, keep_num_dims: bool
 ) -> Value:
     if weights_format != "DEFAULT":
-        raise UnsupportedError("tfkiln cannot read shuffled weights.", "Compile the model that the file was made from.")
+        raise unreadable("shuffled weights")
     if not keep_num_dims:
         x = tf("Reshape", x, tf("Pack", -1, tf.size(weights, 1), to=I32))
     elif len(tf.operand_shapes[0]) == 1:
@@ -187,6 +188,13 @@ def _transpose_conv(
     )
 
 
+@_reads("conv_3d_transpose")
+def _conv_3d_transpose(
+    tf: Spelling, shape: Value, kernel: Value, x: Value, bias: Value | None = None, **options: Any
+) -> Value:
+    return _biased(tf, tf("Conv3DBackpropInputV2", shape, kernel, x, **_window(options, "dhw")), bias)
+
+
 def _pool(kind: str) -> Callable[..., Value]:
     def read(tf: Spelling, x: Value, filter_height: int, filter_width: int, padding: str, **strides: int) -> Value:
         window, steps = (1, filter_height, filter_width, 1), (1, strides["stride_h"], strides["stride_w"], 1)
@@ -198,13 +206,18 @@ def _pool(kind: str) -> Callable[..., Value]:
 _SPELLINGS.update(max_pool_2d=_pool("MaxPool"), average_pool_2d=_pool("AvgPool"))
 
 
+@_reads("l2_pool_2d")
+def _l2_pool_2d(tf: Spelling, x: Value, **options: Any) -> Value:
+    return tf("Sqrt", _pool("AvgPool")(tf, tf("Square", x), **options))
+
+
 @_reads("unidirectional_sequence_lstm")
 def _lstm(tf: Spelling, x: Value, *operands: Any, time_major: bool, cell_clip: float, **options: Any) -> list[Value]:
     """Gives the sequence, and then the last hidden and cell states."""
     weights, biases, (hidden, cell) = operands[:8], operands[11:15], operands[17:19]
     extras = (*operands[8:11], *operands[15:17], *operands[19:], options["diagonal_recurrent_tensors"])
     if any(extras) or None in weights or options["fused_activation_function"] != "TANH":
-        raise UnsupportedError("tfkiln reads only plain LSTMs.", "Compile the model that the file was made from.")
+        raise unreadable("an LSTM with peepholes, a projection, normalisation, coupled gates or another activation")
     x = x if time_major else tf("Transpose", x, [1, 0, 2])
     kernel = tf(
         "Transpose", tf("ConcatV2", tf("ConcatV2", *weights[:4], 0), tf("ConcatV2", *weights[4:], 0), 1), [1, 0]

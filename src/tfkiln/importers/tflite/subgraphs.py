@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfkiln.errors import BlockedError, Blocker, Error, UnsupportedError, did_you_mean
-from tfkiln.formats.flatbuffer import Table
-from tfkiln.formats.flatbuffer_tflite import BUILTINS, OPTIONS_OF, SCHEMA
+from tfkiln.formats.flatbuffer import Table, with_defaults
+from tfkiln.formats.flatbuffer_tflite import BUILTINS, LSTM_STATES, OPTIONS_OF, SCHEMA
 from tfkiln.importers.tflite import tensors
 from tfkiln.importers.tflite.builtins import Spelling, spell
+from tfkiln.importers.tflite.custom import spell_custom
 from tfkiln.ir import (
     OPEN,
     Array,
@@ -81,11 +82,12 @@ class ModelReader:
 
 class _SubgraphReader:
     def __init__(self, model: ModelReader, index: int) -> None:
-        self.model = model
+        self.model, self.index = model, index
         self.subgraph = model.model["subgraphs"][index]
         self.tensors: list[Table] = _listed(self.subgraph["tensors"])
         self.emit = Emitter(Block())
         self.values: dict[int, Value] = {}
+        self.handles: dict[int, Value] = {}
 
     def read(self, name: str, inputs: Sequence[int], outputs: Sequence[int]) -> Function:
         for at in inputs:
@@ -96,10 +98,12 @@ class _SubgraphReader:
             kind = code["custom_code"] or (BUILTINS[number] if number < len(BUILTINS) else f"builtin {number}")
             self.emit.location = Location(self.tensors[made[0]]["name"] or "" if made else "", kind.upper())
             try:
-                self._operator(kind, operator)
+                self._operator(kind, operator, is_custom=bool(code["custom_code"]))
             except UnsupportedError as error:
                 self.model.blockers.append(Blocker(str(self.emit.location), error.cause, error.remedy))
                 self.values.update({at: self.emit.constant(0) for at in made})
+        for at, handle in self.handles.items():
+            self.emit.op("AssignVariableOp", [handle, self.values[at]])
         self.emit.op("func.return", map(self._stored, outputs))
         for op in self.emit.block:
             if op.name == "tf.GatherV2" and not op.result.users:
@@ -118,8 +122,17 @@ class _SubgraphReader:
             array = tensors.contents(self.tensors[at], self.model.buffers)
             if array is None:
                 raise ValueError(f"nothing computes tensor {at}")
-            self.values[at] = self.emit.constant(array, tensors.dtype_of(self.tensors[at]))
+            is_state, dtype = self.tensors[at]["is_variable"], tensors.dtype_of(self.tensors[at])
+            self.values[at] = self._read_state(at, array) if is_state else self.emit.constant(array, dtype)
         return self.values[at]
+
+    def _read_state(self, at: int, first: Array) -> Value:
+        """A fused layer's state lasts from call to call, as it does on LiteRT until `reset_all_variables`."""
+        name, type = f"state_{self.index}_{at}", TensorType(tensors.dtype_of(self.tensors[at]), first.shape)
+        self.model.module.variables[name] = Variable(name, type, first.copy)
+        attrs = {"shared_name": name, "dtype": type.dtype, "shape": PartialShape(first.shape)}
+        self.handles[at] = self.emit.value("VarHandleOp", [], TensorType(RESOURCE, ()), **attrs)
+        return self.emit.value("ReadVariableOp", [self.handles[at]], type)
 
     def _real(self, at: int) -> Value:
         """Quantised ops are computed in float32, and their results are rounded to their grids."""
@@ -130,28 +143,27 @@ class _SubgraphReader:
             return tensors.to_real(self.emit, value, tensor)
         return self.emit.constant(tensors.dequantised(value.constant, tensor, self.tensors, self.model.buffers), F32)
 
-    def _operator(self, kind: str, operator: Table) -> None:
+    def _operator(self, kind: str, operator: Table, is_custom: bool) -> None:
         read, made = _listed(operator["inputs"]), _listed(operator["outputs"])
-        options = operator["builtin_options"][1] if operator["builtin_options"] else _default_options(kind)
+        stored = operator["builtin_options"]
+        options = stored[1] if stored else with_defaults(SCHEMA, OPTIONS_OF[kind], {}) if kind in OPTIONS_OF else {}
         types = [TensorType(tensors.dtype_of(self.tensors[at])) for at in made]
         if (results := self._structural(kind, read, types, options)) is not None:
             self.values.update(zip(made, results, strict=True))
             return
-        rounded = [tensors.is_quantised(self.tensors[at]) for at in made]
-        types = [TensorType(F32) if is_rounded else type for type, is_rounded in zip(types, rounded, strict=True)]
-        shapes = [tensors.type_of(self.tensors[at]).shape if at >= 0 else () for at in (*read, *made)]
-        tf = Spelling(self.emit, types, shapes[: len(read)], shapes[len(read) :])
-        results = spell(tf, kind, [None if at < 0 else self._real(at) for at in read], options)
-        for at, value, is_rounded in zip(made, results, rounded, strict=False):
-            self.values[at] = tensors.to_levels(self.emit, value, self.tensors[at]) if is_rounded else value
-        # What is left are the new values of the op's state tensors.
-        states = [at for at in read if at >= 0 and self.tensors[at]["is_variable"] and kind.endswith("lstm")]
-        if any(self.values[at].constant is not None for at in states):
-            raise UnsupportedError(
-                "this layer keeps its state from call to call in a way that tfkiln cannot read.",
-                "Compile the model that the file was made from.",
-            )
-        self.values.update(zip(states, results[len(made) :], strict=True))
+        types = [
+            TensorType(F32) if tensors.is_quantised(self.tensors[at]) else type
+            for at, type in zip(made, types, strict=True)
+        ]
+        tf = Spelling(self.emit, types, [tensors.type_of(self.tensors[at]).shape if at >= 0 else () for at in read])
+        if is_custom:
+            results = spell_custom(tf, kind, [*map(self._real, read)], bytes(_listed(operator["custom_options"])))
+        else:
+            results = spell(tf, kind, [None if at < 0 else self._real(at) for at in read], options)
+        states = read[LSTM_STATES] if kind == "unidirectional_sequence_lstm" else []
+        for at, value in zip((*made, *states), results, strict=True):
+            tensor = self.tensors[at]
+            self.values[at] = tensors.to_levels(self.emit, value, tensor) if tensors.is_quantised(tensor) else value
 
     def _structural(self, kind: str, read: list[int], types: list[TensorType], options: Table) -> list[Value] | None:
         """Control flow and variables, which take quantised tensors as they are."""
@@ -168,6 +180,8 @@ class _SubgraphReader:
                     "Reshape", [self._stored(read[0]), emit.constant([])], self._stored(read[0]).type
                 )
                 return emit.op("If", [condition, *map(self._stored, read[1:])], types, **arms).results
+            case "densify":
+                return [self._stored(read[0])]
             case "call_once":
                 model.module.initializer = Signature(model.function(options["init_subgraph_index"]).name, (), ())
                 return []
@@ -201,10 +215,3 @@ def _keep_for_its_failure(gather: Op) -> None:
             gather.result,
         ],
     )
-
-
-def _default_options(kind: str) -> Table:
-    fields = SCHEMA.fields(OPTIONS_OF[kind]) if kind in OPTIONS_OF else []
-    return {
-        field.name: SCHEMA.enums[field.type][0] if field.type in SCHEMA.enums else field.default for field in fields
-    }

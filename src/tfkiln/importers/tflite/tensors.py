@@ -30,13 +30,46 @@ def contents(tensor: Table, buffers: Sequence[Array]) -> Array | None:
     """None for a tensor that an op computes, or that is fed."""
     data, dtype = buffers[tensor["buffer"]], dtype_of(tensor)
     shape = () if tensor["shape"] is None else tuple(tensor["shape"].tolist())
-    if tensor["sparsity"] is not None or tensor["external_buffer"]:
-        raise UnsupportedError(f"the tensor {tensor['name']} is sparse or external.", "Convert the model without that.")
-    if not data.size:
-        return np.zeros(shape, dtype.numpy) if tensor["is_variable"] or 0 in shape else None
+    if tensor["external_buffer"]:
+        raise UnsupportedError(f"the tensor {tensor['name']} is in another file.", "Convert the model without that.")
+    if tensor["is_variable"]:
+        return np.full(shape, _zero_point(tensor), dtype.numpy)
+    if not data.size and not tensor["sparsity"]:
+        return np.zeros(shape, dtype.numpy) if 0 in shape else None
     if tensor["type"] in ("int4", "uint4"):
-        return unpack_nibbles(data, math.prod(shape), signed=dtype == I8).reshape(shape)
-    return (decode_strings(data) if dtype == STRING else data.view(dtype.numpy)).reshape(shape)
+        values = unpack_nibbles(data, math.prod(shape), signed=dtype == I8)
+    else:
+        values = decode_strings(data) if dtype == STRING else data.view(dtype.numpy)
+    return _densified(values, shape, tensor["sparsity"]) if tensor["sparsity"] else values.reshape(shape)
+
+
+def _densified(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
+    """Each level is an axis, or an axis of the blocks, and lists either all its indices or those that are there."""
+    paths = np.zeros((1, 0), np.int64)
+    for level in sparsity["dim_metadata"]:
+        if level["format"] == "DENSE":
+            counts = level["dense_size"]
+            if len(paths) * counts > math.prod(shape):
+                raise ValueError("a sparse tensor has more elements than its shape")
+            indices = np.tile(np.arange(counts), len(paths))
+        else:
+            counts, indices = np.diff(level["array_segments"][1]["values"]), level["array_indices"][1]["values"]
+            if counts.min(initial=0) < 0 or counts.sum() != len(indices):
+                raise ValueError("a sparse tensor's segments do not cover its indices")
+        paths = np.column_stack([np.repeat(paths, counts, 0), indices])
+    levels = np.argsort(sparsity["traversal_order"])
+    positions = [paths[:, level] for level in levels[: len(shape)]]
+    for block, level in enumerate(levels[len(shape) :]):
+        axis = sparsity["block_map"][block]
+        positions[axis] = positions[axis] * sparsity["dim_metadata"][level]["dense_size"] + paths[:, level]
+    dense = np.zeros(shape, values.dtype)
+    dense[tuple(positions)] = values[: len(paths)]
+    return dense
+
+
+def _zero_point(tensor: Table) -> int:
+    zero_points = tensor["quantization"]["zero_point"] if is_quantised(tensor) else None
+    return 0 if zero_points is None else int(zero_points[0])
 
 
 def is_quantised(tensor: Table) -> bool:
@@ -65,8 +98,8 @@ def dequantised(array: Array, tensor: Table, tensors: Sequence[Table], buffers: 
 
 
 def _grid(emit: Emitter, tensor: Table) -> tuple[Value, Value]:
-    (scale,), zero_points = tensor["quantization"]["scale"], tensor["quantization"]["zero_point"]
-    return emit.constant(scale, F32), emit.constant(0 if zero_points is None else zero_points[0], F32)
+    (scale,) = tensor["quantization"]["scale"]
+    return emit.constant(scale, F32), emit.constant(_zero_point(tensor), F32)
 
 
 def to_real(emit: Emitter, levels: Value, tensor: Table) -> Value:
@@ -76,8 +109,7 @@ def to_real(emit: Emitter, levels: Value, tensor: Table) -> Value:
 
 def to_levels(emit: Emitter, x: Value, tensor: Table) -> Value:
     (scale, zero_point), real, dtype = _grid(emit, tensor), TensorType(F32), dtype_of(tensor)
-    levels = emit.value(
-        "AddV2", [emit.value("Rint", [emit.value("RealDiv", [x, scale], real)], real), zero_point], real
-    )
+    steps = emit.value("Rint", [emit.value("RealDiv", [x, scale], real)], real)
+    levels = emit.value("AddV2", [steps, zero_point], real)
     limits = [emit.constant(limit, F32) for limit in (dtype.lowest, dtype.highest)]
     return emit.value("Cast", [emit.value("ClipByValue", [levels, *limits], real)], TensorType(dtype))

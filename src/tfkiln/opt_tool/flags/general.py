@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from tfkiln import pipeline
-from tfkiln.backends.mlir import tfl_stage
+from tfkiln.backends.tflite.text import tfl_stage
 from tfkiln.importers.mlir import as_model
 from tfkiln.ir import Module, SymbolRef
 from tfkiln.ir.text.literals import GLOBALS

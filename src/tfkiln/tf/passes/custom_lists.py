@@ -1,23 +1,47 @@
 """TensorList ops become the custom ops that LiteRT has kernels for."""
 
-from tfkiln.ir import DType, Module, Op
+from tfkiln.ir import DType, Module, Op, PartialShape, TensorType
 from tfkiln.ir.dtypes import BOOL, F32, I32, I64, VARIANT
 from tfkiln.ir.text.literals import Verbatim
 from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter
+from tfkiln.tf.passes.shape_inference import infer_shapes
 
 _TFLITE_TYPES = {F32: 0, I32: 2, I64: 4, BOOL: 6}
 _SAME_NAME = ("Reserve", "Stack", "SetItem", "GetItem", "FromTensor", "Length", "ElementShape", "PopBack", "PushBack")
-_CUSTOM_CODES = {f"TensorList{name}": f"TensorList{name}" for name in _SAME_NAME} | {
-    "EmptyTensorList": "TensorListReserve",
-    "AddN": "VariantAddN",
-    "ZerosLike": "VariantZerosLike",
+LIST_OPS = {f"TensorList{name}": f"TensorList{name}" for name in _SAME_NAME} | {
+    "VariantAddN": "AddN",
+    "VariantZerosLike": "ZerosLike",
 }
+"""TensorFlow's op for each of LiteRT's custom codes."""
+_CUSTOM_CODES = {kind: code for code, kind in LIST_OPS.items()} | {"EmptyTensorList": "TensorListReserve"}
 
 
 def make_custom(op: Op, code: str, options: bytes = b"") -> None:
     op.name = "tfl.custom"
     op.attrs = {"custom_code": code, "custom_option": Verbatim(f'#tfl<const_bytes : "0x{options.hex().upper()}">')}
+
+
+def custom_options(op: Op) -> bytes:
+    return bytes.fromhex(op.attrs["custom_option"].text.split('"')[1].removeprefix("0x"))
+
+
+def keep_lists_custom(prepared: Module) -> None:
+    """`legalize_tensor_lists` ahead of lowering, which must be told the shapes of a custom op's results."""
+    lists = [op for op in prepared.walk() if _is_list_op(op)]
+    if not lists or not all(map(_has_kernel, lists)):
+        return
+    infer_shapes(prepared)
+    for op in lists:
+        for result in op.results:
+            if result.type.dtype == VARIANT:
+                result.type = TensorType(result.type.dtype, ())
+            elif result.type.dims is not None:
+                users, shape = list(result.users), PartialShape(result.type.dims)
+                known = Emitter.behind(op).value("EnsureShape", [result], result.type, shape=shape)
+                for user in users:
+                    user.replace_operand(result, known)
+    legalize_tensor_lists(prepared)
 
 
 def legalize_tensor_lists(module: Module) -> list[Op]:
