@@ -13,7 +13,7 @@ from tfkiln.errors import Error, import_extra
 from tfkiln.ir import Function, Op, Role
 from tfkiln.ir.dims import provably_different
 from tfkiln.runtime.host import Host
-from tfkiln.runtime.partition import CLUSTER, Partition, Target, partition
+from tfkiln.runtime.partition import CLUSTER, Partition, Target, partition, partition_around_host_calls
 from tfkiln.runtime.signatures import Call
 
 
@@ -40,22 +40,26 @@ def build(function: Function, backend: str, host: Host, options: Options) -> Exe
     if backend == "reference":
         interpreted = [op for op in function.walk() if op.role not in (Role.CONSTANT, Role.TERMINATOR)]
         return Executable(Interpreter(function, host.kernel), _kinds(interpreted))
-    compile_cluster = _native_compiler(options) if backend == "native" else _xla_compiler(host, options)
-    found = plan(function, backend)
+    if backend == "native":
+        compile_cluster, calls_host = _native_compiler(options), True
+    else:
+        compile_cluster, calls_host = _xla_compiler(host, options)
+    found = plan(function, backend, calls_host)
     return Executable(_link(function, found, compile_cluster, host), _kinds(found.on_host))
 
 
-def plan(function: Function, backend: str) -> Partition:
+def plan(function: Function, backend: str, calls_host: bool = True) -> Partition:
     """Partition `function` as `build` would, and compile nothing."""
     if backend == "native":
-        from tfkiln.backends import native
-        from tfkiln.runtime.partition.extraction import partition_around_host_calls
+        from tfkiln.backends.native.stages import accepts_alone
 
-        return partition_around_host_calls(function, Target("native", native.accepts))
-    from tfkiln.backends.xla.prepare import expand_composites
+        target = Target("native", accepts_alone, is_reentrant=True)
+    else:
+        from tfkiln.backends.xla.prepare import expand_composites
 
-    expand_composites(function)
-    return partition(function, Target("xla", _may_fit_xla, fixed_shapes=True))
+        expand_composites(function)
+        target = Target("xla", _may_fit_xla, fixed_shapes=True)
+    return (partition_around_host_calls if calls_host else partition)(function, target)
 
 
 @cache
@@ -95,7 +99,8 @@ def _native_compiler(options: Options) -> Callable[[Function], Call]:
     return lambda function: native.compile_function(function, options.threads)
 
 
-def _xla_compiler(host: Host, options: Options) -> Callable[[Function], Call]:
+def _xla_compiler(host: Host, options: Options) -> tuple[Callable[[Function], Call], bool]:
+    """Also says whether the devices can call the host."""
     import_extra("jax", "xla")
     from tfkiln.backends.xla.client import Devices
     from tfkiln.backends.xla.executable import XlaFunction
@@ -103,13 +108,13 @@ def _xla_compiler(host: Host, options: Options) -> Callable[[Function], Call]:
     devices = Devices(options.replicas)
 
     def compile_cluster(function: Function) -> Call:
-        return XlaFunction(function, devices, split)
+        return XlaFunction(function, devices, split, host.kernel)
 
     def split(function: Function) -> Call:
         found = partition(function, Target("xla", lambda op: not op.binds, fixed_shapes=True))
         return _link(function, found, compile_cluster, host)
 
-    return compile_cluster
+    return compile_cluster, devices.can_call_host
 
 
 def _may_fit_xla(op: Op) -> bool:

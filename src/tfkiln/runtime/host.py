@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.backends.reference import Interpreter, Kernel
 from tfkiln.core import Builder, Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import OPEN, Array, Block, Function, Module, Op, Region, SymbolRef, TensorType
-from tfkiln.runtime.callbacks import CALLBACK, callback_kernel
+from tfkiln.runtime.callbacks import CALLBACK, Callbacks
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import all_host_ops
 from tfkiln.tf.lowering import all_lowerings, plain
@@ -28,11 +29,14 @@ class Host(Environment):
     ) -> None:
         super().__init__(module, [allow_read] if isinstance(allow_read, str | Path) else allow_read)
         self._compile = compile
+        self._callbacks = Callbacks()
         self._functions: dict[tuple[object, ...], Kernel] = {}
 
     def kernel(self, op: Op) -> Kernel:
         if op.name == CALLBACK:
-            return callback_kernel(op, self.kernel)
+            return self._callbacks.opening(op, self.kernel)
+        if op.name == HOST_CALL:
+            return self._callbacks.answering(op)
         if host_op := all_host_ops().get(op.kind):
             return host_op.kernel(op, self)
         return lambda *operands: lower_and_run(op, operands)

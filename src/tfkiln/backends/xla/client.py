@@ -31,12 +31,14 @@ _module_call = Primitive("tfkiln_module")
 _module_call.multiple_results = True
 
 
-def _result_shapes(*_: Any, text: str, results: Sequence[TensorType]) -> list[Any]:
+def _result_shapes(*_: Any, results: Sequence[TensorType], **__: Any) -> list[Any]:
     return [jax.core.ShapedArray(type.shape, type.dtype.numpy) for type in results]
 
 
-def _merge_module(context: Any, *operands: Any, text: str, results: Sequence[TensorType]) -> Any:
+def _merge_module(context: Any, *operands: Any, text: str, callbacks: Sequence[Any], **_: Any) -> Any:
     outer, module = context.module_context, ir.Module.parse(text)
+    for callback in callbacks:
+        outer.add_host_callback(callback)
     types = ir.SymbolTable(module.operation)["main"].type.results
     name = mlir.merge_mlir_modules(outer.module, "model", module, outer.symbol_table)
     return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), operands).results
@@ -53,6 +55,7 @@ class Devices:
         self._mesh = None if replicas == 1 else _mesh(replicas)
         self._placed: dict[Any, tuple[Array, Any]] = {}
         self.are_cpus = bool(jax.default_backend() == "cpu")
+        self.can_call_host = self.are_cpus and self._mesh is None
 
     def place(self, array: Array) -> Any:
         """Each array is sent once, however many clusters and shapes use it."""
@@ -64,14 +67,19 @@ class Devices:
         return self._placed[key][1]
 
     def compile(
-        self, text: str, arguments: Sequence[TensorType], results: Sequence[TensorType], weights: Sequence[Any]
+        self,
+        text: str,
+        arguments: Sequence[TensorType],
+        results: Sequence[TensorType],
+        weights: Sequence[Any],
+        callbacks: Sequence[Callable[..., Any]],
     ) -> Callable[..., list[Array]]:
         """The module's `main` takes `arguments`, of which `weights`, from `place`, are the last."""
         fed = [self._sharding(type.shape) for type in arguments[: len(arguments) - len(weights)]]
         shardings = [*fed, *[self._sharding()] * len(weights)]
 
         def main(*operands: Any) -> Any:
-            return _module_call.bind(*operands, text=text, results=tuple(results))
+            return _module_call.bind(*operands, text=text, results=tuple(results), callbacks=tuple(callbacks))
 
         def build() -> Any:
             pairs = zip(arguments, shardings, strict=True)
@@ -80,7 +88,7 @@ class Devices:
             return lowered.compile(_CPU_OPTIONS if self.are_cpus else None)
 
         with jax.enable_x64(True):
-            compiled = build() if self._mesh else _through_disk(text, build)
+            compiled = build() if self._mesh or callbacks else _through_disk(text, build)
 
         def call(*arrays: Array) -> list[Array]:
             try:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from tfkiln.backends.xla.spellings import SPELLINGS
 from tfkiln.backends.xla.writer import Ref, Writer, type_text
-from tfkiln.ir import Block, Function, Op, Role, Value
+from tfkiln.ir import Block, Function, Op, Role, TensorType, Value
 from tfkiln.ir.dependencies import symbol_sources
 from tfkiln.ir.text.spelling import quote
 
@@ -41,6 +41,26 @@ def _annotated(items: Sequence[str], notes: Sequence[str]) -> str:
     return ", ".join(f"{item} {{{note}}}" if note else item for item, note in zip_longest(items, notes))
 
 
+def _python_callback(w: Writer, index: int, operands: Sequence[Ref], types: Sequence[TensorType]) -> list[Ref]:
+    """As JAX calls the Python function with this index among an executable's."""
+
+    def row_major(types: Sequence[TensorType]) -> str:
+        orders = (list(reversed(range(len(type.shape)))) for type in types)
+        return f"[{', '.join(f'dense<{order or str()}> : tensor<{len(order)}xindex>' for order in orders)}]"
+
+    return w.op_with_results(
+        "custom_call",
+        operands,
+        types,
+        call_target_name=quote("xla_ffi_python_cpu_callback"),
+        api_version="4 : i32",
+        backend_config=f"{{index = {index} : ui64}}",
+        has_side_effect="true",
+        operand_layouts=row_major([operand.type for operand in operands]),
+        result_layouts=row_major(types),
+    )
+
+
 class _Emitter:
     def __init__(self, w: Writer) -> None:
         self.w = w
@@ -62,6 +82,8 @@ class _Emitter:
             target, message = quote("shape_assertion"), quote(op.attrs["message"])
             attrs = {"call_target_name": target, "error_message": message, "has_side_effect": "true"}
             return w.op_with_results("custom_call", operands, [], **attrs)
+        if op.kind == "host_call":
+            return _python_callback(w, op.attrs["callback"], operands, types)
         (type,) = types
         if 0 in type.shape:
             return [w.full(type.shape, 0, type.dtype)]

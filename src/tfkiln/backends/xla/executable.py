@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-from tfkiln.backends.reference import Interpreter
+from tfkiln.backends.host_calls import HOST_CALL
+from tfkiln.backends.reference import Interpreter, Kernel
 from tfkiln.backends.xla import capacities, client
 from tfkiln.backends.xla.emitter import function_lines
+from tfkiln.backends.xla.host_calls import HostCalls
 from tfkiln.backends.xla.prepare import expand_composites, prepare, tidy
 from tfkiln.backends.xla.specialise import OutgrownError, specialise
 from tfkiln.backends.xla.status import checks_to_status
 from tfkiln.errors import InvalidError
-from tfkiln.ir import Array, Function, Role, Shape
+from tfkiln.ir import Array, Function, Op, Role, Shape
 from tfkiln.ir.cloning import clone_function
 
 Call: TypeAlias = Callable[..., Sequence[Array]]
@@ -24,22 +26,35 @@ _LARGEST_EMBEDDED = 1024
 class XlaFunction:
     """Takes `function` over. `split` is given it back if, for some shapes, a size in it still depends on data."""
 
-    def __init__(self, function: Function, devices: client.Devices, split: Callable[[Function], Call]) -> None:
+    def __init__(
+        self,
+        function: Function,
+        devices: client.Devices,
+        split: Callable[[Function], Call],
+        host_kernel: Callable[[Op], Kernel],
+    ) -> None:
         expand_composites(function)
         self._source, self._split = function, lru_cache(1)(lambda: split(clone_function(function)))
-        self._devices = devices
+        self._devices, self._host = devices, HostCalls(function, host_kernel)
         self._function = clone_function(function)
         self._weights = [devices.place(array) for array in _constants_to_arguments(self._function)]
         self._capacities = (capacities.FIRST_CAPACITY,) * capacities.plan_capacities(self._function)
         self._executable = lru_cache(SHAPES_KEPT)(self._compile)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
+        if not self._host.writers:
+            return self._attempt(arrays)
+        with self._host.recorded(arrays):
+            return self._attempt(arrays)
+
+    def _attempt(self, arrays: Sequence[Array]) -> Sequence[Array]:
         shapes, rows = tuple([array.shape for array in arrays]), self._capacities
         while True:
             try:
                 return self._executable(shapes, rows)(*arrays)
             except OutgrownError as error:
                 rows = self._capacities = capacities.enlarged(rows, error.code)
+                self._host.rewind(arrays)
 
     def _compile(self, shapes: tuple[Shape, ...], rows: tuple[int, ...]) -> Call:
         try:
@@ -52,7 +67,11 @@ class XlaFunction:
         prepare(function, portable=False, on_cpu=self._devices.are_cpus)
         checks = checks_to_status(function)
         arguments, results = ([value.type for value in values] for values in (function.arguments, function.results))
-        call = self._devices.compile("".join(function_lines(function)), arguments, results, self._weights)
+        host_calls = [op for op in checks if op.name == HOST_CALL]
+        for index, op in enumerate(host_calls):
+            op.attrs["callback"] = index
+        text, callbacks = "".join(function_lines(function)), list(map(self._host.callback, host_calls))
+        call = self._devices.compile(text, arguments, results, self._weights, callbacks)
         return self._with_status(call) if checks else call
 
     def _with_status(self, call: Call) -> Call:
@@ -66,7 +85,8 @@ class XlaFunction:
 
     def _explain(self, *arrays: Array) -> Sequence[Array]:
         """Interpret a call that has failed, which raises with the values that stayed on the device."""
-        return Interpreter(clone_function(self._source))(*arrays)
+        self._host.rewind(arrays)
+        return Interpreter(clone_function(self._source), self._host.kernel)(*arrays)
 
 
 def _constants_to_arguments(function: Function) -> list[Array]:

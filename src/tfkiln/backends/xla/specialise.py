@@ -78,6 +78,9 @@ class _Replay:
                 return [b.from_dims(objects(attrs["values"], attrs["shape"]), attrs["dtype"])]
             case "grow":
                 return [self._grow(operands[0], operands[1], **attrs)]
+            case "host_call":
+                types = [result.type.substitute(self.sizes) for result in op.results]
+                return b.insert(op.name, operands, types, attrs)
             case _:
                 return b.emit_all(op.kind, *operands, **attrs)
         return []

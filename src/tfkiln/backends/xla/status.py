@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tfkiln import core
+from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Block, Function, Op, Role, Value
 from tfkiln.ir.cloning import Cloner
@@ -10,14 +11,15 @@ from tfkiln.ir.dtypes import I32
 from tfkiln.transforms import threading
 from tfkiln.transforms.forwarding import forward_invariants
 
-_CHECKS = ("core.check", "core.require")
+_CHECKS = ("core.check", "core.require", HOST_CALL)
 
 
 def checks_to_status(function: Function) -> list[Op]:
     """Gives the checks that were removed. If there were any, the function gains an int32 result.
 
     That status is 0, or n if the nth check failed. A check marked `reports` gives minus the operand that it shows
-    instead. A loop stops once the status is not 0.
+    instead. A loop stops once the status is not 0. A call to the host stays, and passes the status on, which keeps such
+    calls in order and lets the host skip those that come after a failure.
     """
     threader = _Threader(function)
     if _has_checks(function.body):
@@ -38,7 +40,9 @@ class _Threader:
 
     def block(self, block: Block, status: Value) -> Value:
         for op in block:
-            if op.name in _CHECKS:
+            if op.name == HOST_CALL:
+                status = self._host_call(op, status)
+            elif op.name in _CHECKS:
                 status = self._check(op, status)
             elif op.role is Role.LOOP:
                 status = self._loop(op, status)
@@ -54,6 +58,12 @@ class _Threader:
         updated = core.select(holds(b, op) | core.not_equal(earlier, 0), earlier, code)
         op.erase()
         return updated.value
+
+    def _host_call(self, op: Op, status: Value) -> Value:
+        self.checks.append(op)
+        op.attrs = op.attrs | {"code": len(self.checks)}
+        op.set_operands([*op.operands, status])
+        return op.add_result(status.type)
 
     def _loop(self, op: Op, status: Value) -> Value:
         condition, body = op.blocks

@@ -1,63 +1,94 @@
-"""Outside compilation: a loop that carries only numbers stays in C, and calls back for the host ops in it."""
+"""Outside compilation: a loop or a branch that carries only numbers stays compiled, and calls back for its host ops."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
-from tfkiln.backends.native.codegen.host_calls import HOST_CALL
+from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.ir import Block, Function, Op, Role, TensorType, Value
 from tfkiln.ir.dependencies import symbols_used
 from tfkiln.ir.dtypes import I64
 from tfkiln.runtime.callbacks import CALLBACK, HostCall, is_plain
 from tfkiln.runtime.partition.outlining import Partition, Partitioner, partition
-from tfkiln.runtime.partition.placement import Target, obstacle
+from tfkiln.runtime.partition.placement import Target, is_heavy, obstacle, own_obstacle, touches_buffer
+from tfkiln.runtime.partition.stages import changes_resource
 
 
 def partition_around_host_calls(function: Function, target: Target) -> Partition:
     extracted: dict[Op, str] = {}
-    for loop in function.body:
-        if loop.role is Role.LOOP and obstacle(loop, target) and _can_stay_compiled(loop, target):
-            extracted |= _extract(loop, function, target)
+    for op, groups in list(_extractable(function.body, target)):
+        for host_op in (host_op for group in groups for host_op in group):
+            reason = obstacle(host_op, target) or "it lies among ops whose sizes depend on data"
+            extracted[host_op] = f"{reason}; a compiled {'loop' if op.role is Role.LOOP else 'branch'} calls it"
+        _extract(op, groups, Partitioner(function, target))
     found = partition(function, target)
     found.on_host = {op: reason for op, reason in found.on_host.items() if op.name != CALLBACK} | extracted
     return found
 
 
-def _is_for_host(op: Op, target: Target) -> bool:
-    return op.role is not Role.CONSTANT and obstacle(op, target) is not None
+def _extractable(block: Block, target: Target) -> Iterator[tuple[Op, list[list[Op]]]]:
+    """The outermost loops and branches that can stay compiled, each with the runs of ops that it must call for."""
+    for op in block:
+        if op.regions and obstacle(op, target):
+            if groups := _host_groups(op, target):
+                yield op, groups
+            else:
+                for inner in op.blocks:
+                    yield from _extractable(inner, target)
 
 
-def _can_stay_compiled(loop: Op, target: Target) -> bool:
-    """A host op inside inner control flow would take all of that to the host, where nothing of it is compiled.
+def _host_groups(op: Op, target: Target) -> list[list[Op]] | None:
+    """In the order of the program. None if the host had better run `op` itself."""
+    if any(own_obstacle(end, target) for end in (op, *(block.terminator for block in op.blocks))):
+        return None
+    groups: list[list[Op]] = []
+    for block in op.blocks:
+        ops = [inner for inner in block if inner.role is not Role.CONSTANT]
+        blocked = [inner for inner in ops if obstacle(inner, target)]
+        nested = {inner: found for inner in blocked if inner.regions and (found := _host_groups(inner, target))}
+        for_host = set(blocked).difference(nested)
+        if target.fixed_shapes:
+            for_host |= _while_sizes_vary(ops, for_host)
+        if block.terminator in for_host or not all(_can_be_called(inner, target) for inner in for_host):
+            return None
+        for is_for_host, run in groupby(ops, for_host.__contains__):
+            members = list(run)
+            groups += [members] if is_for_host else [group for inner in members for group in nested.get(inner, ())]
+    return groups
 
-    One that changes a resource is left too, because loops in C may run side by side.
-    """
-    for_host = [op for block in loop.blocks for op in block.ops()[:-1] if _is_for_host(op, target)]
-    reads_only = all(op.spec.pure or op.kind in ("check", "LookupTableFindV2") for op in for_host)
-    carried = [*loop.operands, *loop.results, *(value for block in loop.blocks for value in block.yielded)]
-    return reads_only and not any(op.regions for op in for_host) and all(map(is_plain, carried))
+
+def _while_sizes_vary(ops: list[Op], for_host: set[Op]) -> set[Op]:
+    """The ops from each that finds a size on the host to the last that uses it, since no such size can cross."""
+    last_mention = {name: place for place, op in enumerate(ops) for name in symbols_used(op)}
+    found, end = set(), -1
+    for place, op in enumerate(ops):
+        if op in for_host or place <= end:
+            found.add(op)
+            end = max([end, *(last_mention.get(name, end) for name in op.binds)])
+    return found
 
 
-def _extract(loop: Op, function: Function, target: Target) -> dict[Op, str]:
-    """Gives the ops that went to the host, each with the reason."""
-    callback = loop.block.insert(Op(CALLBACK, (), [TensorType(I64, ())]), loop)
-    reasons: dict[Op, str] = {}
-    outlined: list[Op] = []
-    for block in loop.blocks:
-        for is_for_host, group in groupby(block.ops()[:-1], lambda op: _is_for_host(op, target)):
-            if is_for_host:
-                ops = list(group)
-                reasons |= {op: f"{obstacle(op, target)}; a compiled loop calls it" for op in ops}
-                outlined.append(Partitioner(function, target).outline(ops, _needed_later(ops)))
-    calls = [HostCall(op.attrs["function"], op.operands, op.results) for op in outlined]
+def _can_be_called(op: Op, target: Target) -> bool:
+    """What a call runs is interpreted whole, on copies of its numbers."""
+    copies_buffer = touches_buffer(op) and (bool(op.regions) or is_plain(op.operands[0]))
+    runs_functions = any("Dataset" in inner.kind or "Iterator" in inner.kind for inner in op.walk())
+    return not (is_heavy(op) or copies_buffer or (runs_functions and not target.is_reentrant))
+
+
+def _extract(op: Op, groups: list[list[Op]], partitioner: Partitioner) -> None:
+    callback = op.block.insert(Op(CALLBACK, (), [TensorType(I64, ())]), op)
+    writes = any(map(changes_resource, op.walk()))
+    outlined = [partitioner.outline(group, _needed_later(group)) for group in groups]
+    calls = [HostCall(call.attrs["function"], call.operands, call.results) for call in outlined]
     made = {result for call in calls for result in call.results}
     used = dict.fromkeys(operand for call in calls for operand in call.operands)
     captured = [value for value in used if not is_plain(value) and value not in made]
     callback.set_operands(captured)
     callback.attrs = {"calls": calls, "captured": captured}
-    for number, op in reversed(list(enumerate(outlined))):
-        _call_back(op, callback.result, number)
-    for block in loop.blocks:
-        _drop_unused_constants(block)
-    return reasons
+    for number, call in reversed(list(enumerate(outlined))):
+        _call_back(call, callback.result, {"number": number, "writes": writes})
+    for inner in op.walk():
+        if inner.role is Role.CONSTANT and not inner.result.users:
+            inner.erase()
 
 
 def _needed_later(ops: list[Op]) -> set[str]:
@@ -66,16 +97,10 @@ def _needed_later(ops: list[Op]) -> set[str]:
     return mentioned.intersection(name for op in ops for name in op.binds)
 
 
-def _call_back(outlined: Op, address: Value, number: int) -> None:
+def _call_back(outlined: Op, address: Value, attrs: dict[str, int]) -> None:
     results = list(filter(is_plain, outlined.results))
     operands, types = [address, *filter(is_plain, outlined.operands)], [result.type for result in results]
-    call = Op(HOST_CALL, operands, types, {"number": number}, (), outlined.location, outlined.binds)
+    call = Op(HOST_CALL, operands, types, attrs, (), outlined.location, outlined.binds)
     for old, new in zip(results, outlined.block.insert(call, outlined).results, strict=True):
         old.replace_uses(new)
     outlined.erase()
-
-
-def _drop_unused_constants(block: Block) -> None:
-    for op in block:
-        if op.role is Role.CONSTANT and not op.result.users:
-            op.erase()

@@ -18,12 +18,14 @@ _HEAVY = ("matmul", "conv", "conv_transpose", "while")
 class Target:
     """`accepts` is asked about each core op on ranked numeric tensors, nested ones too.
 
-    A target with `fixed_shapes` compiles again for each new size.
+    A target with `fixed_shapes` compiles again for each new size. One that `is_reentrant` can run a cluster while
+    another waits for the host.
     """
 
     name: str
     accepts: Callable[[Op], bool]
     fixed_shapes: bool = False
+    is_reentrant: bool = False
 
 
 class Side(Enum):
@@ -46,7 +48,7 @@ class Placement:
 def obstacle(op: Op, target: Target) -> str | None:
     """Why `op` cannot be compiled whole."""
     for inner in op.walk():
-        if (reason := _own_obstacle(inner, target)) is not None:
+        if (reason := own_obstacle(inner, target)) is not None:
             return reason if inner is op else f"it contains {inner.location.kind or inner.kind}"
     return None
 
@@ -55,9 +57,9 @@ def place(op: Op, target: Target, varying: set[str], in_loop: bool) -> Placement
     """`varying` are the sizes that the host has found from data. `in_loop` means in a loop that the host runs."""
     if reason := obstacle(op, target):
         return Placement(Side.HOST, reason)
-    if in_loop and _touches_buffer(op):
+    if in_loop and touches_buffer(op):
         return Placement(Side.HOST, "a cluster would copy the whole buffer on each turn of the loop")
-    if any(inner.kind.removeprefix("quantised_") in _HEAVY for inner in op.walk()):
+    if is_heavy(op):
         return Placement(Side.CLUSTER)
     if target.fixed_shapes and (sizes := varying & symbols_mentioned(op)):
         brings_size = sizes - symbols_of(dim for operand in op.operands for dim in operand.type.shape)
@@ -71,7 +73,12 @@ def place(op: Op, target: Target, varying: set[str], in_loop: bool) -> Placement
     return Placement(Side.CLUSTER)
 
 
-def _own_obstacle(op: Op, target: Target) -> str | None:
+def is_heavy(op: Op) -> bool:
+    return any(inner.kind.removeprefix("quantised_") in _HEAVY for inner in op.walk())
+
+
+def own_obstacle(op: Op, target: Target) -> str | None:
+    """As `obstacle`, whatever the regions of `op` hold."""
     types = [value.type for value in (*op.operands, *op.results)]
     if any(type.dtype.kind == "string" for type in types):
         return "it works on strings"
@@ -86,7 +93,7 @@ def _own_obstacle(op: Op, target: Target) -> str | None:
     return "the size of its result depends on data" if op.binds else f"the {target.name} back end does not take it"
 
 
-def _touches_buffer(op: Op) -> bool:
+def touches_buffer(op: Op) -> bool:
     """Whether `op` reads or writes a part of an array that outlives one turn of the loop around it."""
     if op.role is Role.BRANCH:
         return any(inner.name in IN_PLACE for inner in op.walk())

@@ -6,6 +6,7 @@ clusters form no cycle, and no path through the block could cross fewer edges.
 
 from collections.abc import Mapping
 
+from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.ir import Op, Role
 from tfkiln.ir.dependencies import symbols_used, values_used
 from tfkiln.runtime.partition.placement import Side
@@ -23,6 +24,12 @@ def assign_stages(sides: Mapping[Op, Side]) -> dict[Op, int]:
         stages[op] = earliest + is_wrong_side
     _sink_into_clusters(stages, sides, needs)
     return stages
+
+
+def changes_resource(op: Op) -> bool:
+    if op.name.startswith("core."):
+        return op.name == HOST_CALL and op.attrs["writes"]
+    return not op.spec.pure and not op.kind.startswith(_READS_ONLY)
 
 
 def _sink_into_clusters(stages: dict[Op, int], sides: Mapping[Op, Side], needs: Mapping[Op, set[Op]]) -> None:
@@ -59,10 +66,10 @@ class _Effects:
 
     def before(self, op: Op) -> list[Op]:
         effects = [inner for inner in op.walk() if not inner.spec.pure and inner.role is not Role.TERMINATOR]
-        if any(not inner.name.startswith("core.") and not inner.kind.startswith(_READS_ONLY) for inner in effects):
+        if any(map(changes_resource, effects)):
             earlier, self.write, self.since_write = [*self.write, *self.since_write], [op], []
             return earlier
-        has_check = any(inner.name == "core.check" for inner in effects)
+        has_check = any(inner.name in ("core.check", HOST_CALL) for inner in effects)
         earlier = [*(self.write if effects else ()), *(self.check if has_check or op.regions else ())]
         if effects:
             self.since_write.append(op)

@@ -1,0 +1,82 @@
+"""The calls that compiled loops and branches make to the host.
+
+A call of a function may be made again: with longer buffers, or in the interpreter to explain a failure. The host must
+not change a table twice for that, so the second attempt is given the answers that the first one got.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from tfkiln.backends.host_calls import HOST_CALL
+from tfkiln.backends.reference import Kernel
+from tfkiln.errors import Error
+from tfkiln.ir import Array, Function, Op
+
+
+class _Journal:
+    def __init__(self) -> None:
+        self.answers: list[Sequence[Array] | Error] = []
+        self.to_repeat: deque[Sequence[Array] | Error] = deque()
+
+    def answer(self, ask: Kernel, *operands: Array) -> Sequence[Array]:
+        if not self.to_repeat:
+            try:
+                self.answers.append(ask(*operands))
+            except Error as error:
+                self.answers.append(error)
+        answer = self.to_repeat.popleft() if self.to_repeat else self.answers[-1]
+        if isinstance(answer, Error):
+            raise answer
+        return answer
+
+
+class HostCalls:
+    """For one function. `host_kernel` gives the kernel of a `HOST_CALL` op."""
+
+    def __init__(self, function: Function, host_kernel: Callable[[Op], Kernel]) -> None:
+        self._host_kernel = host_kernel
+        writing = (op for op in function.walk() if op.name == HOST_CALL and op.attrs["writes"])
+        self.writers = {op.operands[0].index for op in writing}
+        """The arguments that are the addresses of calls that change a resource."""
+        self._journals: dict[int, _Journal] = {}
+
+    @contextmanager
+    def recorded(self, arguments: Sequence[Array]) -> Iterator[None]:
+        """Encloses all the attempts at one call of the function."""
+        addresses = [int(arguments[index]) for index in self.writers]
+        self._journals.update({address: _Journal() for address in addresses})
+        try:
+            yield
+        finally:
+            for address in addresses:
+                del self._journals[address]
+
+    def rewind(self, arguments: Sequence[Array]) -> None:
+        for index in self.writers:
+            journal = self._journals[int(arguments[index])]
+            journal.to_repeat = deque(journal.answers)
+
+    def kernel(self, op: Op) -> Kernel:
+        ask = self._host_kernel(op)
+        if not op.attrs["writes"]:
+            return ask
+        return lambda *operands: self._journals[int(operands[0])].answer(ask, *operands)
+
+    def callback(self, op: Op) -> Kernel:
+        """What XLA calls for an op that has the status as its last operand and its last result."""
+        kernel, types = self.kernel(op), [result.type for result in op.results[:-1]]
+        shapes, failed = [type.shape for type in types], np.array(op.attrs["code"], np.int32)
+
+        def call(*operands: Array) -> tuple[Array, ...]:
+            *arrays, status = map(np.array, operands)  # XLA only lends its memory.
+            if not status:
+                with suppress(Error):
+                    results = kernel(*arrays)
+                    if [result.shape for result in results] == shapes:
+                        return (*results, status)
+            return (*(np.zeros(type.shape, type.dtype.numpy) for type in types), status if status else failed)
+
+        return call
