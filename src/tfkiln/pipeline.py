@@ -9,6 +9,7 @@ from tfkiln.ir import Function, Module, Signature, TensorType
 from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.ir.dims import symbol
 from tfkiln.rewrite.passes import Instruments, Pass, on_each_function, run_passes
+from tfkiln.tf.passes.dataset_loops import reductions_to_loops
 from tfkiln.tf.passes.replicas import expand_replicas
 from tfkiln.tf.passes.static_tables import freeze_tables
 from tfkiln.tf.passes.to_regions import functional_to_regions
@@ -32,7 +33,16 @@ def tf_passes() -> list[Pass]:
     from tfkiln.tf import state
 
     tidy = [on_each_function(transform) for transform in (forward_identities, forward_invariants, remove_dead_code)]
-    return [functional_to_regions, expand_replicas, flatten, *tidy, freeze_tables, *state.PASSES, *tidy]
+    return [
+        functional_to_regions,
+        reductions_to_loops,
+        expand_replicas,
+        flatten,
+        *tidy,
+        freeze_tables,
+        *state.PASSES,
+        *tidy,
+    ]
 
 
 def is_core(module: Module) -> bool:

@@ -3,7 +3,10 @@ import gzip
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.graphs import tf1_graph
 from support.harness import agrees, both_raise, exported, feed_of, normal
+from support.serving import serves_alike
+from support.sessions import agrees_with_session
 
 import tfkiln
 
@@ -26,6 +29,14 @@ PIPELINES = {
     "scan": lambda d, x: d.scan(x[0], lambda total, v: (total + v, total)).take_while(lambda v: v < 15),
     "unique and cache": lambda d, _: d.unique().cache().repeat(2),
     "shuffle": lambda d, _: d.shuffle(4, seed=7).repeat(2).concatenate(d.shuffle(9, 3, False).repeat(2)),
+    "map and batch": lambda d, _: d.apply(tf.data.experimental.map_and_batch(lambda v: v * v, 3)),
+    "parallel batch": lambda d, _: d.batch(2, True, 2).concatenate(Dataset.range(0).batch(2, True)),
+    "buckets": lambda d, _: d.map(tf.range).bucket_by_sequence_length(tf.size, [2, 4], [2, 1, 2]),
+    "choices": lambda d, _: Dataset.choose_from_datasets([d, Dataset.range(2)], d.map(lambda v: v % 2).repeat(3), False),
+    "samples": lambda d, _: Dataset.sample_from_datasets([d, Dataset.range(10, 14)], [0.7, 0.3], seed=3),
+    "random": lambda *_: Dataset.random(4).take(3).concatenate(Dataset.random(4, True).take(2).repeat(2)),
+    "declared size": lambda d, _: d.filter(lambda v: v < 4).take(1).apply(tf.data.experimental.assert_cardinality(1)),
+    "listed": lambda _, x: tf.data.experimental.from_list([x[0], x[1] + 5]).with_options(tf.data.Options()),
     "single": lambda _, x: Dataset.from_tensors(Dataset.from_tensors(x).get_single_element()),
 }
 
@@ -64,6 +75,33 @@ def test_iterators(on_host):
 
     agrees(step, X, also=[(X[:2],)], shapes=["open"])
     both_raise(step, X[:0], match="reached the end", shapes=["open"])
+
+
+def test_a_one_shot_iterator_goes_on_from_call_to_call(on_host, tmp_path):
+    with tf1_graph() as graph:
+        batches = Dataset.from_tensor_slices(X).map(lambda v: v + 1).batch(3)
+        y = tf.compat.v1.data.make_one_shot_iterator(batches).get_next()
+    agrees_with_session(graph, [y], [{}] * 3, tmp_path)
+
+
+def test_a_loop_over_a_dataset_fills_a_list_and_trains_a_variable(in_process, tmp_path):
+    module = tf.Module()
+    module.weights = tf.Variable(normal(3))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 3]), tf.TensorSpec([])])
+    def train(x, enough):
+        losses = tf.TensorArray(tf.float32, 0, dynamic_size=True)
+        for batch in Dataset.from_tensor_slices(x).batch(2):
+            errors = tf.linalg.matvec(batch, module.weights) - 1
+            module.weights.assign_sub(0.1 * tf.linalg.matvec(batch, errors, transpose_a=True))
+            losses = losses.write(losses.size(), tf.norm(errors))
+            if tf.norm(errors) < enough:
+                break
+        return {"losses": losses.stack(), "weights": module.weights + 0}
+
+    tf.saved_model.save(module, tmp_path, train)
+    serves_alike(tmp_path, *({"x": normal(7, 3), "enough": np.float32(enough)} for enough in (0, 99, 1)))
+    assert len(tfkiln.load(tmp_path).compile("reference").variables) == 1
 
 
 def test_generator(on_host):

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from support import backends
 from support.harness import agrees, assert_close, both_raise, normal
+from support.sessions import agrees_with_session
 
 import tfkiln
 
@@ -132,6 +133,30 @@ def test_queues(on_host, kind):
         return taken, queue.dequeue_up_to(2 if skipped else 5), queue.is_closed()
 
     agrees(pass_through, np.array([3, 1, 4, 2]), normal(4, 2), shapes=["open"])
+
+
+def test_a_shuffling_queue_gives_each_element_once(on_host):
+    def drained(x):
+        queue = tf.queue.RandomShuffleQueue(9, 1, [tf.float32], [[]], seed=1)
+        queue.enqueue_many(x)
+        first = queue.dequeue_many(2)
+        queue.close()
+        return tf.sort(tf.concat([first, queue.dequeue_up_to(9)], 0)), queue.size()
+
+    agrees(drained, normal(6), shapes=["open"])
+
+
+def test_the_first_generation_of_tables_and_queues(on_host, tmp_path):
+    with tf.Graph().as_default() as graph:
+        words = tf.compat.v1.placeholder(tf.string, [None])
+        table = tf.raw_ops.MutableHashTable(key_dtype=tf.string, value_dtype=tf.int32)
+        queue = tf.raw_ops.FIFOQueue(component_types=[tf.int32], shapes=[[]])
+        found = tf.raw_ops.LookupTableFind(table_handle=table, keys=words, default_value=0)
+        counted = tf.raw_ops.LookupTableInsert(table_handle=table, keys=words, values=found + 1)
+        with tf.control_dependencies([counted, tf.raw_ops.QueueEnqueueMany(handle=queue, components=[found])]):
+            oldest = tf.raw_ops.QueueDequeueMany(handle=queue, n=3, component_types=[tf.int32])[0]
+            size = tf.raw_ops.LookupTableSize(table_handle=table)
+    agrees_with_session(graph, [oldest, size], [{words: WORDS}, {words: WORDS[:3]}] * 2, tmp_path)
 
 
 def test_an_empty_queue_raises_and_does_not_wait(tmp_path):

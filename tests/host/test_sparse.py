@@ -138,3 +138,21 @@ class TestAgainstTheReference:
             return [raw.DeserializeSparse(serialized_sparse=packed, dtype=tf.float32) for packed in (one, many)]
 
         agrees(of_sparse(round_trips), holed(4, 3))
+
+
+@pytest.mark.parametrize("options", [{}, {"minlength": 9, "binary_output": True}, {"maxlength": 3}, {"maxlength": 0}])
+def test_sparse_counts(on_host, options):
+    def count(x, weights):
+        forms = [
+            x,
+            x[0],
+            tf.sparse.from_dense(x),
+            tf.sparse.from_dense(x[0]),
+            tf.RaggedTensor.from_tensor(x, padding=0),
+        ]
+        counts = [tf.sparse.bincount(form, axis=-1, **options) for form in forms]
+        counts.append(tf.sparse.bincount(x, weights, axis=-1, **options | {"binary_output": False}))
+        return [(found.indices, found.values, found.dense_shape) for found in counts]
+
+    x, weights = np.array([[4, 1, 4], [0, 0, 0], [2, 2, 0]]), np.float32([[1, 2, 3], [4, 5, 6], [7, 8, 9]])
+    agrees(count, x, weights, also=[(x[1:2], weights[:1])], shapes=["open"])

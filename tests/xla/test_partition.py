@@ -136,7 +136,7 @@ def test_a_loop_on_the_host_does_not_copy_its_buffer():
 
         return core.for_loop(b, 5, step, [b.zeros((1000, 4), F32)])
 
-    found = executables.plan(traced(program, normal(4), open_axes=False), "xla")
+    found = executables.plan(traced(program, normal(4), open_axes=False), "xla", calls_host=False)
     crossing = [value.type.shape for cluster in found.clusters for value in (*cluster.arguments, *cluster.results)]
     assert crossing
     assert (1000, 4) not in crossing

@@ -7,6 +7,7 @@ not change a table twice for that, so the second attempt is given the answers th
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,8 @@ class HostCalls:
     def callback(self, op: Op) -> Kernel:
         """What XLA calls for an op that has the status as its last operand and its last result."""
         kernel, types = self.kernel(op), [result.type for result in op.results[:-1]]
-        shapes, failed = [type.shape for type in types], np.array(op.attrs["code"], np.int32)
+        shapes: list[Any] = [type.shape for type in types]
+        dtypes, failed = [type.dtype.numpy for type in types], np.array(op.attrs["code"], np.int32)
 
         def call(*operands: Array) -> tuple[Array, ...]:
             *arrays, status = map(np.array, operands)  # XLA only lends its memory.
@@ -77,6 +79,6 @@ class HostCalls:
                     results = kernel(*arrays)
                     if [result.shape for result in results] == shapes:
                         return (*results, status)
-            return (*(np.zeros(type.shape, type.dtype.numpy) for type in types), status if status else failed)
+            return (*map(np.zeros, shapes, dtypes), status if status else failed)
 
         return call

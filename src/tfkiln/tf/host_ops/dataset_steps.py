@@ -119,6 +119,41 @@ def concatenated(*sources: Array) -> Dataset:
     return Dataset(lambda: (element for dataset in datasets for element in dataset.elements()), size)
 
 
+@dataset_op("DirectedInterleaveDataset")
+def chosen(selector: Array, sources: Sequence[Array], *, stop_on_empty_dataset: bool) -> Dataset:
+    datasets: list[Dataset] = [source.item() for source in sources]
+
+    def choose(choices: Iterable[Element]) -> Iterator[Element]:
+        streams, ended = [iter(dataset.elements()) for dataset in datasets], set()
+        for (choice,) in choices:
+            if not 0 <= choice < len(streams):
+                raise InvalidError(f"cannot choose dataset {choice} of {len(streams)}")
+            if (element := next(streams[choice], None)) is not None:
+                yield element
+                continue
+            ended.add(int(choice))
+            if stop_on_empty_dataset or len(ended) == len(streams):
+                return
+
+    return _step(selector, choose, INFINITE if all(dataset.size == INFINITE for dataset in datasets) else UNKNOWN)
+
+
+@dataset_op("AssertCardinalityDataset")
+def of_known_size(source: Array, size: Array) -> Dataset:
+    expected = int(size)
+
+    def counted(elements: Iterable[Element]) -> Iterator[Element]:
+        count = 0
+        for count, element in enumerate(elements, 1):
+            if 0 <= expected < count:
+                raise InvalidError(f"the dataset has more than the {expected} elements that it declares")
+            yield element
+        if count != expected:
+            raise InvalidError(f"the dataset has {count} elements, not the {expected} that it declares")
+
+    return _step(source, counted, expected)
+
+
 def repeat(dataset: Dataset, count: int) -> Dataset:
     def elements() -> Iterator[Element]:
         for _ in itertools.count() if count < 0 else range(count):
@@ -219,6 +254,35 @@ def windowed(source: Array, size: Array, shift: Array, stride: Array, drop: Arra
                 buffer.popleft() if buffer else next(stream, None)
 
     return _step(source, windows, _resized(source, lambda count: len(range(0, count - fewest + 1, hop))))
+
+
+@dataset_op("GroupByWindowDataset")
+def grouped(
+    source: Array,
+    *captured: Element,
+    key_func: SymbolRef,
+    reduce_func: SymbolRef,
+    window_size_func: SymbolRef,
+    host: Environment,
+) -> Dataset:
+    key_of, reduce, size_of = map(closure, [host] * 3, (key_func, reduce_func, window_size_func), captured)
+
+    def group(elements: Iterable[Element]) -> Iterator[Element]:
+        groups: dict[int, list[Element]] = {}
+
+        def flushed(key: int) -> Iterable[Element]:
+            reduced: Dataset = reduce([np.array(key, np.int64), np.array(listed(groups.pop(key)))])[0].item()
+            return reduced.elements()
+
+        for element in elements:
+            (key,) = key_of(element)
+            groups.setdefault(int(key), []).append(element)
+            if len(groups[int(key)]) == _positive(size_of([key])[0], "the window size"):
+                yield from flushed(int(key))
+        for left in sorted(groups):
+            yield from flushed(left)
+
+    return _step(source, group)
 
 
 @dataset_op("UniqueDataset")

@@ -1,14 +1,16 @@
-"""Shuffled datasets. With a seed, the order is TensorFlow's."""
+"""Shuffled and random datasets. With a seed, the order is TensorFlow's."""
 
 import itertools
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
 
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array
-from tfkiln.tf.host_ops.datasets import UNKNOWN, Dataset, Element, dataset_op
+from tfkiln.tf.host_ops.datasets import INFINITE, UNKNOWN, Dataset, Element, dataset_op
 
 _WORD = 0xFFFFFFFF
 
@@ -23,6 +25,18 @@ def _philox(seed: int, stream: int) -> Iterator[int]:
             a, b, c, d = second >> 32 ^ b ^ low_key, second & _WORD, first >> 32 ^ d ^ high_key, first & _WORD
             low_key, high_key = (low_key + 0x9E3779B9) & _WORD, (high_key + 0xBB67AE85) & _WORD
         yield from (a, b, c, d)
+
+
+def _streams(first: Array, second: Array, differ: bool) -> Callable[[], Iterator[int]]:
+    """Gives the words for each pass over a dataset that has these seeds."""
+    seeds = (int(first), int(second)) if first or second else (secrets.randbits(64), secrets.randbits(64))
+    fresh_seeds, lock = _philox(*seeds), threading.Lock()
+
+    def words() -> Iterator[int]:
+        with lock:
+            return _philox(next(fresh_seeds), next(fresh_seeds)) if differ else _philox(*seeds)
+
+    return words
 
 
 def _shuffle(elements: Iterable[Element], size: int | None, words: Iterator[int]) -> Iterator[Element]:
@@ -42,13 +56,11 @@ def shuffled(
     dataset: Dataset = source.item()
     if size <= 0 and size != UNKNOWN:
         raise InvalidError(f"the shuffle buffer's size must be positive, but is {size}")
-    seeds = (int(first), int(second)) if first or second else (secrets.randbits(64), secrets.randbits(64))
-    fresh_seeds, limit = _philox(*seeds), None if size == UNKNOWN else int(size)
-    lock = threading.Lock()
+    words, limit = _streams(first, second, reshuffle_each_iteration), None if size == UNKNOWN else int(size)
+    return Dataset(lambda: _shuffle(dataset.elements(), limit, words()), dataset.size)
 
-    def elements() -> Iterator[Element]:
-        with lock:
-            words = _philox(next(fresh_seeds), next(fresh_seeds)) if reshuffle_each_iteration else _philox(*seeds)
-        return _shuffle(dataset.elements(), limit, words)
 
-    return Dataset(elements, dataset.size)
+@dataset_op("RandomDataset", "RandomDatasetV2")
+def random_words(first: Array, second: Array, *_: Array, rerandomize_each_iteration: bool = False) -> Dataset:
+    words = _streams(first, second, rerandomize_each_iteration)
+    return Dataset(lambda: ([np.array(word, np.int64)] for word in words()), INFINITE)
