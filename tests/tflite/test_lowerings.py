@@ -170,3 +170,10 @@ def test_an_output_can_be_empty_after_it_was_not(path):
 
     x = normal(4, 3)
     same_on_litert(path, program, x, np.int32(3), also=[(x, np.int32(0)), (x, np.int32(2))])
+
+
+def test_reversing_a_tensor_that_turns_out_empty(path):
+    def program(b, x):
+        return [core.reverse(x, [0, 2]), core.reverse(x[:, None, :, None, :, None], [2])]
+
+    same_on_litert(path, program, normal(2, 3, 4), also=[(normal(2, 0, 4),), (normal(0, 3, 4),), (normal(2, 3, 0),)])

@@ -163,3 +163,28 @@ def test_a_permutation_can_be_computed(tmp_path, path):
     run, x = Interpreter(str(path)).get_signature_runner(), abs(normal(2, 3))
     assert_close(run(**{"x:0": x})["y:0"], -x.T)
     assert_close(run(**{"x:0": -x})["y:0"], x)
+
+
+KERNEL, BIAS = normal(7, 16) / 2, normal(16)
+
+
+@tf.function(experimental_implements="LSTMCellSimple", autograph=False)
+def marked_cell(x, hidden, memory):
+    entering, candidate, forget, output = tf.split(tf.concat([x, hidden], 1) @ KERNEL + BIAS, 4, 1)
+    memory = memory * tf.sigmoid(forget + 1) + tf.sigmoid(entering) * tf.tanh(candidate)
+    return tf.tanh(memory) * tf.sigmoid(output), memory
+
+
+def test_lstms_fuse_however_they_are_spelt(tmp_path, path):
+    both_ways = tf_keras.layers.Bidirectional(tf_keras.layers.RNN(tf_keras.layers.LSTMCell(4, implementation=1)))
+
+    def serve(x):
+        zeros = tf.zeros([tf.shape(x)[1], 4])
+        return {"marked": tf.scan(lambda state, x: marked_cell(x, *state), x, (zeros, zeros + 1))[0], "y": both_ways(x)}
+
+    saved(tmp_path, both_ways, serving_default=(serve, tf.TensorSpec([None, None, 3], name="x"))).convert(path)
+    assert operators(path).count("unidirectional_sequence_lstm") == 3 and "while" not in operators(path)
+    run = Interpreter(str(path)).get_signature_runner()
+    for x in (normal(2, 5, 3), normal(3, 1, 3)):
+        for name, wanted in serve(x).items():
+            assert_close(run(x=x)[name], wanted.numpy(), 1e-4)

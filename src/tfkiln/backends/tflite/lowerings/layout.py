@@ -80,8 +80,15 @@ def _transpose(b: Builder, out: TensorType, x: Tensor, axes: Sequence[int]) -> T
 
 @lowers("reverse", moves=True)
 def _reverse(b: Builder, out: TensorType, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """REVERSE_V2 crashes on a tensor that turns out to be empty."""
+    if not out.is_static and x.rank <= HIGHEST_RANK:
+        zeros, strides = vector(b, [0] * x.rank), vector(b, [-1 if axis in axes else 1 for axis in range(x.rank)])
+        return tfl("strided_slice", out, x, zeros, zeros, strides, begin_mask=2**x.rank - 1, end_mask=2**x.rank - 1)
     for axis in axes:
-        x = tfl("reverse_v2", out, x, vector(b, [axis]))
+        if out.is_static:
+            x = tfl("reverse_v2", out, x, vector(b, [axis]))
+        else:
+            x = _back(core.reverse(around(x, axis), [1]), x, axis)
     return x
 
 
