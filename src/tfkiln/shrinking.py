@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 from tfkiln.errors import Error, check_choice
 from tfkiln.ir import Module
+from tfkiln.transforms.quantise import WEIGHT_BITS
 
 Feed: TypeAlias = Mapping[str, Any]
-
-QUANTISATIONS = ("fp16", "int8-weights", "int4-weights", "int8")
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,10 @@ class Shrinking:
 
     def __post_init__(self) -> None:
         if self.quantize:
-            check_choice("quantisation", self.quantize, QUANTISATIONS)
-        elif self.calibration or self.integer_only or self.io_type != "float32":
-            raise Error("--calibration, --integer-only and --io-type are for quantised models. Add --quantize int8.")
+            check_choice("quantisation", self.quantize, list(WEIGHT_BITS))
+        check_choice("type of inputs and outputs", self.io_type, ["float32", "int8"])
+        if self.quantize != "int8" and (self.calibration or self.integer_only or self.io_type == "int8"):
+            raise Error("--calibration, --integer-only and --io-type are for int8 activations. Use --quantize int8.")
 
     @property
     def is_wanted(self) -> bool:

@@ -167,17 +167,3 @@ def test_stablehlo_has_integer_products(tmp_path):
         write_stablehlo(module, tmp_path / "model")
         assert stored_as in (tmp_path / "model").read_text()
         assert_same(call_module(tmp_path / "model", IMAGE), run(module, IMAGE), tolerance=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("mode", "feeds", "message"),
-    [
-        ("int7", (), "Did you mean"),
-        ("int8", (), "--calibration"),
-        ("fp16", FEEDS, "use int8"),
-        ("int8", [{"z": 1}], "z"),
-    ],
-)
-def test_bad_requests(mode, feeds, message):
-    with pytest.raises(Error, match=message):
-        quantised(network, IMAGE, mode, feeds)

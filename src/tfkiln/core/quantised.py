@@ -32,6 +32,12 @@ class Grid:
         """Of a `quantise` or a `dequantise`."""
         return Grid(op.attrs["scale"], op.attrs["zero_point"])
 
+    def levels(self, x: Array) -> Array:
+        return np.asarray(np.clip(np.rint(x / self.scale) + self.zero_point, -128, 127), np.int8)
+
+    def reals(self, q: Array) -> Array:
+        return np.asarray((q.astype(np.float32) - self.zero_point) * self.scale)
+
 
 def _expand_quantise(_: Builder, x: Tensor, scale: float, zero_point: int) -> Tensor:
     return clamp(round_even(x / scale) + zero_point, -128, 127).astype(I8)

@@ -3,21 +3,44 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from tfkiln.analysis.noise import decibels
 from tfkiln.api import Model, load, load_library
+from tfkiln.core.quantised import Grid
 from tfkiln.errors import Error, import_extra
 from tfkiln.ir import Array
+from tfkiln.reports.damage import compare_layers
 from tfkiln.reports.samples import Feed, accepted_feeds
 from tfkiln.reports.tables import size_text, table
 from tfkiln.runtime.feeds import gather_feed
+from tfkiln.runtime.signatures import CompiledSignature
 
-Runner: TypeAlias = Callable[[Feed], Mapping[str, Array]]
+_SHAPES_TRIED, _LAYERS_SHOWN = 3, 10
+_FAITHFUL_DECIBELS = 90
+"""Outputs as good as this differ only by the order of float32 sums."""
 
-_SHAPES_TRIED = 3
+
+@dataclass(frozen=True)
+class _Export:
+    """One of its signatures, with the grids of the inputs and outputs that --io-type made int8."""
+
+    call: Callable[[Feed], Mapping[str, Array]]
+    inputs: Mapping[str, Grid]
+    outputs: Mapping[str, Grid]
+
+    def as_taken(self, feed: Feed) -> Feed:
+        grids = {name: grid for name, grid in self.inputs.items() if name in feed and feed[name].dtype.kind == "f"}
+        return feed | {name: grid.levels(feed[name]) for name, grid in grids.items()}
+
+    def results(self, feed: Feed, like: Mapping[str, Array]) -> dict[str, Array]:
+        results = dict(self.call(self.as_taken(feed)))
+        grids = {name: grid for name, grid in self.outputs.items() if name in like and like[name].dtype.kind == "f"}
+        return results | {name: grid.reals(results[name]) for name, grid in grids.items()}
 
 
 def verify(model: Model, artifact: Path, feed: Feed, tolerance: float, seed: int) -> dict[str, Any]:
@@ -25,57 +48,78 @@ def verify(model: Model, artifact: Path, feed: Feed, tolerance: float, seed: int
     if not artifact.exists():
         raise Error(f"there is no {artifact}. Write it with `tfkiln convert`.")
     original, exported = model.compile("reference"), _runners(artifact)
-    feeds = {}
-    for key, signature in original.signatures.items():
-        signature.prepare()
-        if feed and (len(original.signatures) == 1 or feed.keys() == signature.inputs.keys()):
-            feeds[key] = [dict(zip(signature.inputs, gather_feed(feed, signature.inputs, {}), strict=True))]
-        else:
-            feeds[key] = list(itertools.islice(accepted_feeds(signature.inputs, signature, seed), _SHAPES_TRIED))
+    feeds = {
+        key: _samples(signature, feed, len(original.signatures) == 1, seed)
+        for key, signature in original.signatures.items()
+    }
     original.reset()
     rows = []
     for key, samples in feeds.items():
         if key not in exported:
             raise Error(f"{artifact} has no signature {key!r}. Choose one of {list(exported)} with --signature.")
         for call, sample in enumerate([*(sample for sample in samples for _ in range(2)), samples[0]]):
-            wanted, got = original.signatures[key](sample), exported[key](sample)
+            wanted = original.signatures[key](sample)
+            got = exported[key].results(sample, like=wanted)
             rows += [
                 {"signature": key, "call": call, "output": name, **_compare(want, got.get(name), tolerance)}
                 for name, want in wanted.items()
             ]
     files = [artifact] if artifact.is_file() else [path for path in artifact.rglob("*") if path.is_file()]
-    return {
+    report = {
         "agrees": all(row["agrees"] for row in rows),
         "bytes": sum(path.stat().st_size for path in files),
+        "weight_bytes": None,
         "outputs": rows,
+        "layers": [],
     }
+    is_faithful = all(row["agrees"] and (row["snr_db"] or math.inf) > _FAITHFUL_DECIBELS for row in rows)
+    if is_faithful or _is_library(artifact):
+        return report
+    pairs = {key: [(sample, exported[key].as_taken(sample)) for sample in samples] for key, samples in feeds.items()}
+    return report | compare_layers(model, artifact, pairs)
 
 
-def _runners(artifact: Path) -> Mapping[str, Runner]:
+def _samples(signature: CompiledSignature, feed: Feed, is_alone: bool, seed: int) -> list[Feed]:
+    signature.prepare()
+    if feed and (is_alone or feed.keys() == signature.inputs.keys()):
+        return [dict(zip(signature.inputs, gather_feed(feed, signature.inputs, {}), strict=True))]
+    return list(itertools.islice(accepted_feeds(signature.inputs, signature, seed), _SHAPES_TRIED))
+
+
+def _is_library(artifact: Path) -> bool:
+    return (artifact / "Makefile").exists()
+
+
+def _runners(artifact: Path) -> dict[str, _Export]:
     if artifact.suffix == ".tflite":
         return _litert_runners(artifact)
-    compiled = load_library(artifact) if (artifact / "Makefile").exists() else load(artifact).compile("reference")
-    runners: Mapping[str, Runner] = compiled.signatures
-    return runners
+    compiled = load_library(artifact) if _is_library(artifact) else load(artifact).compile("reference")
+    return {key: _Export(call, {}, {}) for key, call in compiled.signatures.items()}
 
 
-def _litert_runners(path: Path) -> dict[str, Runner]:
+def _litert_runners(path: Path) -> dict[str, _Export]:
     litert = import_extra("ai_edge_litert.interpreter", "tflite")
     try:
         interpreter = litert.Interpreter(str(path))
     except ValueError as error:
         raise Error(f"LiteRT cannot load {path}: {error} Convert the model again.") from error
 
-    def runner(key: str) -> Runner:
+    def runner(key: str) -> _Export:
         def call(feed: Feed) -> Any:
             try:
                 return interpreter.get_signature_runner(key)(**feed)
             except (RuntimeError, ValueError) as error:
                 raise Error(f"LiteRT fails on inputs that the model takes: {error}") from error
 
-        return call
+        ends = interpreter.get_signature_runner(key)
+        return _Export(call, _grids(ends.get_input_details()), _grids(ends.get_output_details()))
 
     return {key: runner(key) for key in interpreter.get_signature_list()}
+
+
+def _grids(ends: Mapping[str, Any]) -> dict[str, Grid]:
+    grids = {name: Grid(*end["quantization"]) for name, end in ends.items() if end["dtype"] == np.int8}
+    return {name: grid for name, grid in grids.items() if grid.scale}
 
 
 def _compare(want: Array, got: Array | None, tolerance: float) -> dict[str, Any]:
@@ -92,7 +136,7 @@ def _compare(want: Array, got: Array | None, tolerance: float) -> dict[str, Any]
         return row | {"agrees": False, "note": "NaN or infinity in other places"}
     signal, noise = np.abs(want[finite]), np.abs(got[finite] - want[finite])
     error, largest = float(noise.max(initial=0)), float(signal.max(initial=0))
-    snr = 10 * math.log10(np.sum(signal**2) / np.sum(noise**2)) if error and largest else None
+    snr = decibels([want], [got]) if error and largest else None
     note = f"off by {error:.2g}" + (f", {snr:.0f} dB" if snr is not None else "") if error else "exact"
     return row | {"agrees": error <= tolerance * largest + 1e-7, "error": error, "snr_db": snr, "note": note}
 
@@ -100,11 +144,19 @@ def _compare(want: Array, got: Array | None, tolerance: float) -> dict[str, Any]
 def as_text(report: Mapping[str, Any]) -> str:
     """Each output's worst call, the worst outputs first."""
     worst: dict[tuple[str, str], Any] = {}
-    for row in sorted(report["outputs"], key=lambda row: (row["agrees"], row["snr_db"] or math.inf)):
+    for row in sorted(
+        report["outputs"], key=lambda row: (row["agrees"], math.inf if row["snr_db"] is None else row["snr_db"])
+    ):
         worst.setdefault((row["signature"], row["output"]), row)
     lines = table(
         [*names, row["shape"], row["note"], "ok" if row["agrees"] else "DIFFERS"] for names, row in worst.items()
     )
+    if layers := report["layers"]:
+        lines.append(f"the worst of {len(layers)} layers, each with the error that reaches it:")
+        lines += table([row["layer"], f"{row['snr_db']:.0f} dB"] for row in layers[:_LAYERS_SHOWN])
+    size = size_text(report["bytes"])
+    if weights := report["weight_bytes"]:
+        size += f", {report['bytes'] / weights:.0%} of the model's {size_text(weights)} of weights"
     calls = len({(row["signature"], row["call"]) for row in report["outputs"]})
     verdict = "agrees with" if report["agrees"] else "differs from"
-    return "\n".join([*lines, f"the export ({size_text(report['bytes'])}) {verdict} the model over {calls} calls"])
+    return "\n".join([*lines, f"the export ({size}) {verdict} the model over {calls} calls"])

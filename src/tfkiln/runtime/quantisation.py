@@ -1,54 +1,54 @@
 """Quantises a core module. It is here, above the back ends, because calibrating and judging both run the model."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
 
 from tfkiln.analysis.noise import decibels
-from tfkiln.errors import BlockedError, Blocker, Error, check_choice
+from tfkiln.errors import BlockedError, Blocker, Error
 from tfkiln.ir import Array, Function, Module, Value
 from tfkiln.ir.cloning import Cloner, clone_function
-from tfkiln.runtime.building import FreshBuilds
-from tfkiln.runtime.compiled import Compiled
-from tfkiln.runtime.executables import Options
+from tfkiln.runtime.calibration import Feed, Samples, samples_by_signature
 from tfkiln.transforms.dead_code import remove_dead_code
-from tfkiln.transforms.quantise import trained
+from tfkiln.transforms.quantise import WEIGHT_BITS
 from tfkiln.transforms.quantise.activations import ActivationQuantiser, take_int8_at_the_ends
 from tfkiln.transforms.quantise.ranges import Range, observed
+from tfkiln.transforms.quantise.sensitivity import Roundings, sensitive_values
+from tfkiln.transforms.quantise.trained import keep_trained_ranges
 from tfkiln.transforms.quantise.units import integer_unit
 from tfkiln.transforms.quantise.weights import narrow_weights
 
-Feed: TypeAlias = Mapping[str, Any]
-
-WEIGHT_BITS = {"fp16": 16, "int8-weights": 8, "int4-weights": 4, "int8": 8}
+_LEAST_DECIBELS = 20
+"""What rounding any one tensor must leave of the outputs."""
 _LEAST_DECIBELS_WITH_LOOPS = 30
-_FEEDS_JUDGED = 4
+"""What all of them together must leave, where errors add up over more turns than calibration may have seen."""
+_VALUES_JUDGED, _MOST_CALLS_JUDGED = 1000, 8
 
 
 def quantise(
     module: Module,
     mode: str,
-    calibration: Iterable[Feed] = (),
+    calibration: Sequence[Feed] = (),
     *,
     throughout: bool = False,
     integer_only: bool = False,
     io_type: str = "float32",
 ) -> None:
-    """Change `module` in place. Each feed calibrates the signatures whose inputs it names.
+    """Change `module` in place.
 
     `throughout` keeps int8 between layers, which TFLite needs. Without it, layers read int8 and write float.
     """
-    feeds = list(calibration)
-    _check_request(module, mode, feeds, integer_only, io_type)
+    if mode == "int8" and not calibration and not any(op.name == "core.fake_quant" for op in module.walk()):
+        raise Error("int8 needs sample inputs. Give them with --calibration FILE.npz, or use int8-weights.")
     originals = replace(module, functions=dict(module.functions))
-    for key, signature in module.signatures.items():
+    for key, samples in samples_by_signature(originals, calibration).items():
+        signature = module.signatures[key]
         function = clone_function(originals.functions[signature.function])
-        trained.rules.apply(function)
+        keep_trained_ranges(function)
         if mode == "int8":
-            run = _Runner(originals, key, [feed for feed in feeds if _fits(feed, module, key)])
-            function = _calibrated(function, run, throughout or integer_only or io_type == "int8", integer_only)
-        narrow_weights(function, WEIGHT_BITS[mode])
+            function = _calibrated(function, samples, throughout or integer_only or io_type == "int8", integer_only)
+        else:
+            narrow_weights(function, WEIGHT_BITS[mode])
         if integer_only:
             _refuse_floats(function)
         if io_type == "int8":
@@ -56,63 +56,54 @@ def quantise(
         module.functions[signature.function] = function
 
 
-class _Runner:
-    """Interprets other versions of one signature's function, on its feeds in order and from the saved state."""
-
-    def __init__(self, module: Module, key: str, feeds: Sequence[Feed]) -> None:
-        self.module, self.key, self.feeds = module, key, feeds
-
-    def __call__(self, function: Function, most: int | None = None) -> list[dict[str, Array]]:
-        module = replace(self.module, functions=self.module.functions | {function.name: function})
-        compiled = Compiled(module, FreshBuilds(module, "reference", Options(), optimise=False))
-        return [compiled.signatures[self.key](feed) for feed in self.feeds[:most]]
-
-
-def _calibrated(function: Function, run: _Runner, throughout: bool, eagerly: bool) -> Function:
-    """Rounding errors add up over the turns of a loop, so there the damage is measured on the outputs."""
+def _calibrated(function: Function, samples: Samples, throughout: bool, eagerly: bool) -> Function:
     watched, ranges = observed(function)
-    exact = run(watched)[:_FEEDS_JUDGED]
-    if eagerly or not exact or not any(op.name == "core.while" for op in function.walk()):
-        return _with_int8(function, ranges, throughout=throughout, eagerly=eagerly)
-    for in_loops in (True, False):
-        candidate = _with_int8(function, ranges, throughout=throughout, in_loops=in_loops)
-        narrow_weights(candidate, 8)
-        if _worst_decibels(exact, run(candidate, _FEEDS_JUDGED)) >= _LEAST_DECIBELS_WITH_LOOPS:
-            return candidate
+    exact = _enough(samples.run(watched))
+    has_loops = any(op.name == "core.while" for op in function.walk())
+
+    def quality(trial: Function) -> float:
+        # A choice among near ties may flip at no real cost, unless a loop goes on from it.
+        return _worst_decibels(exact, samples.run(trial, len(exact)), "fiub" if has_loops else "f")
+
+    result, roundings = _with_int8(function, ranges, throughout=throughout, eagerly=eagerly)
+    if not exact:
+        return result
+    if eagerly or not has_loops:
+        floats = sensitive_values(function, roundings, lambda trial: quality(trial) >= _LEAST_DECIBELS)
+        return _with_int8(function, ranges, floats, throughout=throughout, eagerly=eagerly)[0] if floats else result
+    if quality(result) >= _LEAST_DECIBELS_WITH_LOOPS:
+        return result
+    result, _ = _with_int8(function, ranges, throughout=throughout, in_loops=False)
+    if quality(result) >= _LEAST_DECIBELS_WITH_LOOPS:
+        return result
+    narrow_weights(function, 8)
     return function
 
 
-def _with_int8(function: Function, ranges: Mapping[Value, Range], **options: bool) -> Function:
+def _with_int8(
+    function: Function, ranges: Mapping[Value, Range], floats: Collection[Value] = (), **options: bool
+) -> tuple[Function, Roundings]:
+    """A quantised copy that spares the values in `floats`, and what it does to the original's other values."""
     cloner = Cloner()
     copy = replace(function, region=cloner.region(function.region))
-    ActivationQuantiser(copy, {cloner[value]: seen for value, seen in ranges.items()}, **options).run()
-    return copy
+    spared = {cloner[value] for value in floats}
+    quantiser = ActivationQuantiser(copy, {cloner[value]: seen for value, seen in ranges.items()}, spared, **options)
+    quantiser.run()
+    narrow_weights(copy, 8, spared)
+    done = quantiser.roundings
+    return copy, {original: done[value] for original, value in cloner.values.items() if value in done}
 
 
-def _worst_decibels(exact: Sequence[dict[str, Array]], approximate: Sequence[dict[str, Array]]) -> float:
-    names = [name for name, array in exact[0].items() if array.dtype.kind in "fiub"]
+def _enough(results: Sequence[dict[str, Array]]) -> Sequence[dict[str, Array]]:
+    """The first few calls' outputs: as many as it takes to judge by."""
+    size = sum(array.size for result in results[:1] for array in result.values())
+    return results[: min(math.ceil(_VALUES_JUDGED / max(size, 1)), _MOST_CALLS_JUDGED)]
+
+
+def _worst_decibels(exact: Sequence[dict[str, Array]], approximate: Sequence[dict[str, Array]], kinds: str) -> float:
+    names = [name for name, array in exact[0].items() if array.dtype.kind in kinds]
     ratios = (decibels([call[name] for call in exact], [call[name] for call in approximate]) for name in names)
     return min(ratios, default=math.inf)
-
-
-def _fits(feed: Feed, module: Module, key: str) -> bool:
-    signature = module.signatures[key]
-    return len(module.signatures) == 1 or {*feed, *signature.defaults} == set(signature.inputs)
-
-
-def _check_request(module: Module, mode: str, feeds: Sequence[Feed], integer_only: bool, io_type: str) -> None:
-    check_choice("quantisation", mode, list(WEIGHT_BITS))
-    if io_type not in ("float32", "int8"):
-        raise Error(f"inputs and outputs cannot be {io_type!r}. Choose float32 or int8.")
-    if mode != "int8" and (feeds or integer_only or io_type == "int8"):
-        raise Error(f"{mode} leaves activations in float. For --calibration, --integer-only or --io-type, use int8.")
-    if mode == "int8" and not feeds and not any(op.name == "core.fake_quant" for op in module.walk()):
-        raise Error("int8 needs sample inputs. Give them with --calibration FILE.npz, or use int8-weights.")
-    for feed in feeds:
-        if not isinstance(feed, Mapping):
-            raise Error("calibration takes feeds. Give a list of dicts from input names to arrays.")
-        if not any(_fits(feed, module, key) for key in module.signatures):
-            raise Error(f"no signature takes the calibration inputs {sorted(feed)}. Name all the inputs of one.")
 
 
 def _refuse_floats(function: Function) -> None:

@@ -54,6 +54,18 @@ def fold_scale(b: Builder, op: Op) -> Tensor | None:
     return result if bias is None else result + bias * scale
 
 
+@rules.on("conv", "matmul")
+def fold_input_scale(b: Builder, op: Op) -> Tensor | None:
+    """(x * s) @ w -> x @ (w * s), for a scalar"""
+    scaling, weights = op.operands[0].producer("core.mul"), op.operands[1].constant
+    if scaling is None or not scaling.result.sole_user or weights is None or weights.size > _LARGEST_RESCALED:
+        return None
+    scale = _per_channel(scaling.operands[1], scaling.operands[0])
+    if scale is None or scale.ndim or not 1e-6 < abs(scale) < 1e6 or len(op.operands[1].users) > 1:
+        return None
+    return b.emit(op.kind, b.wrap(scaling.operands[0]), b.constant(weights * scale), **op.attrs)
+
+
 @rules.on("add")
 def merge_biases(b: Builder, op: Op) -> Tensor | None:
     """x @ w + c + d -> x @ w + (c + d), with the bias as a vector"""

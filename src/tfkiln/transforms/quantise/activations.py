@@ -5,8 +5,8 @@ it, and one with integer kernels finds them with `units.integer_unit`.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,14 +28,17 @@ _MOST_COARSENING = 32
 class ActivationQuantiser:
     """With `throughout`, results and the ops between layers are int8 too; otherwise only what layers read.
 
-    An op between layers joins only if its operands are int8 already, unless `eagerly`.
+    An op between layers joins only if its operands are int8 already, unless `eagerly`. The values in `spared` stay
+    in float, and `roundings` records what becomes of the others.
     """
 
     function: Function
     ranges: Mapping[Value, Range]
+    spared: Collection[Value]
     throughout: bool
     in_loops: bool = True
     eagerly: bool = False
+    roundings: dict[Value, Grid | NarrowWeights] = field(default_factory=dict)
 
     def run(self) -> None:
         for op in list(self.function.walk()):
@@ -56,7 +59,7 @@ class ActivationQuantiser:
         if output and product and output[1].scale > _MOST_COARSENING * product.scale:
             return
         wanted = output is not None if self.throughout else op.attrs.get("groups", 1) == 1
-        if grid is None or not wanted or not np.isfinite(bias).all():
+        if grid is None or not wanted or weights in self.spared or not np.isfinite(bias).all():
             return
         b = Builder(self.function, before=op)
         if (array := weights.constant) is not None:
@@ -64,8 +67,9 @@ class ActivationQuantiser:
             assert axis is not None
             # The bias must fit an int32 in units of the product's scale.
             smallest = np.maximum(np.abs(bias) / grid.scale / 2**30, 0 if self.throughout else _pairwise(array, axis))
-            weights = per_channel(array, axis, smallest).emit(b).value
-        op.set_operands([_on_grid(b, x, grid), weights])
+            self.roundings[weights] = narrow = per_channel(array, axis, smallest)
+            weights = narrow.emit(b).value
+        op.set_operands([self._on_grid(b, x, grid), weights])
         if output:
             self._finish(result, *output)
 
@@ -75,13 +79,13 @@ class ActivationQuantiser:
         if len(grids) < len(read):
             return
         output = (op.result, grids[0]) if op.kind in KEEPS_GRID else self._output(op.result, FIXED_GRIDS.get(op.kind))
-        if output is None:
+        if output is None or output[0] in self.spared:
             return
         varying = [grid for operand, grid in zip(read, grids, strict=True) if operand.constant is None]
         if op.kind in ("add", "sub", "concat") and output[1].scale > _MOST_COARSENING * max(g.scale for g in varying):
             return
         b, grids = Builder(self.function, before=op), [output[1]] * len(read) if op.kind == "concat" else grids
-        op.set_operands([*map(_on_grid, [b] * len(read), read, grids), *op.operands[len(read) :]])
+        op.set_operands([*map(self._on_grid, [b] * len(read), read, grids), *op.operands[len(read) :]])
         self._finish(op.result, *output)
 
     def _grid_of(self, value: Value) -> Grid | None:
@@ -92,7 +96,7 @@ class ActivationQuantiser:
             seen = Range()
             seen.record(value.constant)
         grid = seen.grid
-        return grid if grid and seen.decibels_on(grid) >= LEAST_DECIBELS else None
+        return grid if grid and value not in self.spared and seen.decibels_on(grid) >= LEAST_DECIBELS else None
 
     def _output(self, result: Value, fixed: Grid | None = None) -> tuple[Value, Grid] | None:
         """The last of the clamps after `result`, and a grid that ends where they do, so that it can stand for them."""
@@ -107,9 +111,18 @@ class ActivationQuantiser:
         lowest, highest = ((level - grid.zero_point) * grid.scale for level in (-127, 126))
         return (end, grid) if low <= lowest and highest <= high else None
 
+    def _on_grid(self, b: Builder, value: Value, grid: Grid) -> Value:
+        if (source := value.producer("core.dequantise")) and Grid.of(source) == grid:
+            return value
+        self.roundings[value] = grid
+        if value.constant is None:
+            return dequantise(quantise(b.wrap(value), grid), grid).value
+        return dequantise(b.constant(grid.levels(value.constant), I8), grid).value
+
     def _finish(self, result: Value, end: Value, grid: Grid) -> None:
         """Make the users of `end` read `result` through `grid`."""
         assert result.op is not None
+        self.roundings[end] = grid
         users, b = list(end.users), Builder(self.function, before=result.op.next)
         b.location = result.op.location
         q = quantise(b.wrap(result), grid)
@@ -186,15 +199,6 @@ def _past_clamps(value: Value) -> tuple[Value, float, float]:
         low, high = (max(low, limit.item()), high) if user.kind == "max" else (low, min(high, limit.item()))
         value = user.result
     return value, low, high
-
-
-def _on_grid(b: Builder, value: Value, grid: Grid) -> Value:
-    if (source := value.producer("core.dequantise")) and Grid.of(source) == grid:
-        return value
-    if value.constant is None:
-        return dequantise(quantise(b.wrap(value), grid), grid).value
-    levels = np.clip(np.rint(value.constant / grid.scale) + grid.zero_point, -128, 127)
-    return dequantise(b.constant(levels, I8), grid).value
 
 
 def _is_in_loop(op: Op) -> bool:

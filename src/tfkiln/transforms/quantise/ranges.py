@@ -1,6 +1,7 @@
 """Calibration: what each float32 tensor held while the model ran, inside loops and branches too."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,6 +38,12 @@ class Range:
         return 10 * math.log10(self.energy / noise) if 0 < self.energy < math.inf else -math.inf
 
 
+def observe(value: Value, record: Callable[[Array], None]) -> None:
+    """Have the interpreter call `record` each time that it computes `value`."""
+    after = value.op.next if value.op else value.block.first
+    value.block.insert(Op("core.observe", [value], attrs={"record": record}), after)
+
+
 def observed(function: Function) -> tuple[Function, dict[Value, Range]]:
     """A copy for the interpreter to run, and the ranges of the original's values, which running the copy fills in."""
     cloner = Cloner()
@@ -45,6 +52,5 @@ def observed(function: Function) -> tuple[Function, dict[Value, Range]]:
     for original, value in cloner.values.items():
         if value.type.dtype == F32 and value.constant is None:
             ranges[original] = Range()
-            after = value.op.next if value.op else value.block.first
-            value.block.insert(Op("core.observe", [value], attrs={"record": ranges[original].record}), after)
+            observe(value, ranges[original].record)
     return copy, ranges

@@ -1,5 +1,7 @@
 """Stores the weights of layers and embeddings in fewer bits."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from tfkiln.core import Builder, Tensor
@@ -12,14 +14,16 @@ from tfkiln.transforms.dead_code import remove_dead_code
 BLOCK = 32
 _SMALLEST = 1024
 """Fewer weights than this save less than their scales and their loss are worth."""
+_GLANCE = 16
+"""So many weights of a channel are enough to rule most grids out."""
 _CLIPPINGS = (1.0, 0.93, 0.86, 0.79)
 
 
-def narrow_weights(function: Function, bits: int) -> None:
+def narrow_weights(function: Function, bits: int, spared: Collection[Value] = ()) -> None:
     """To 16, 8 or 4 bits. Only dense layers go down to 4; weights that a narrow form cannot hold stay as they are."""
     for op in list(function.walk()):
         array = op.result.constant if op.name == "core.constant" else None
-        if array is None or op.result.type.dtype != F32 or array.size < _SMALLEST:
+        if array is None or op.result.type.dtype != F32 or array.size < _SMALLEST or op.result in spared:
             continue
         by_axis: dict[int, list[Op]] = {}
         for user in op.result.users:
@@ -58,19 +62,35 @@ def channel_axis(user: Op, weights: Value) -> int | None:
 
 
 def per_channel(weights: Array, axis: int, smallest_scales: Array | float = 0.0) -> NarrowWeights:
-    """Symmetric int8. Weights that already lie on a coarser grid keep it, and so lose nothing."""
+    """Symmetric int8. Weights that already lie on a grid keep it, and so lose nothing."""
     channels = np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)
     peaks = np.abs(channels).max(axis=1)
-    scales = _exact_scales(channels, peaks)
-    if scales is None:
-        scales = np.where(peaks > 0, peaks / 127, 1)
+    scales = peaks / _steps_to_peaks(channels, peaks)
+    scales[peaks == 0] = scales[peaks > 0].min(initial=1)  # A bias is rounded by its channel's scale.
     scales = np.maximum(scales, np.maximum(smallest_scales, np.finfo(np.float32).tiny)).astype(np.float32)
-    return on_scales(weights, scales.reshape([-1 if at == axis else 1 for at in range(weights.ndim)]))
-
-
-def on_scales(weights: Array, scales: Array) -> NarrowWeights:
+    scales = scales.reshape([-1 if at == axis else 1 for at in range(weights.ndim)])
     values = np.clip(np.rint(weights / scales), -127, 127).astype(np.int8, order="C")
     return NarrowWeights(values, scales, 4 if values.min() >= -8 and values.max() <= 7 else 8)
+
+
+def _steps_to_peaks(channels: Array, peaks: Array) -> Array:
+    """For each channel, the fewest equal steps from zero to its peak that meet all its weights, or else 127."""
+    counts, widest = np.full(len(peaks), 127, np.float32), channels[np.argmax(peaks)]
+    glance = widest[widest != 0][:_GLANCE] / peaks.max()
+    if not any(_are_whole(glance, steps) for steps in range(1, 128)):
+        return counts
+    shares = channels / np.where(peaks > 0, peaks, 1)[:, None]
+    for steps in range(1, 127):
+        likely = np.flatnonzero((counts == 127) & _are_whole(shares[:, :_GLANCE], steps))
+        counts[likely[_are_whole(shares[likely], steps)]] = steps
+    # A channel that is whole by chance, as one with a lone weight is, should not coarsen its bias.
+    return counts if np.all(_are_whole(shares[counts == 127], 127)) else np.full_like(counts, 127)
+
+
+def _are_whole(shares: Array, steps: int) -> Array:
+    """For each row, whether all its shares are multiples of 1 / `steps`, but for float32's rounding."""
+    multiples = shares * steps
+    return np.asarray(np.all(np.abs(multiples - np.rint(multiples)) <= 1e-6 * steps, axis=-1))
 
 
 def _narrowed(weights: Array, axis: int, bits: int) -> NarrowWeights | None:
@@ -83,18 +103,6 @@ def _narrowed(weights: Array, axis: int, bits: int) -> NarrowWeights | None:
     narrow = per_channel(weights, axis)
     fits_blocks = bits == 4 and weights.shape[1 - axis] % BLOCK == 0 and 1e-3 < peak < 1e4
     return _in_blocks(weights, axis) if fits_blocks and narrow.bits > 4 else narrow
-
-
-def _exact_scales(channels: Array, peaks: Array) -> Array | None:
-    """For each channel, a step of which all its weights are multiples from -8 to 7, if there is one."""
-    scales = np.where(peaks > 0, 0, 1).astype(np.float32)
-    if len(np.unique(channels[np.argmax(peaks)])) > 16:
-        return None
-    for steps in range(1, 9):
-        multiples = channels / np.where(peaks > 0, peaks / steps, 1)[:, None]
-        fits = np.all((np.abs(multiples - np.rint(multiples)) < 1e-5) & (multiples < 7.5), axis=1)
-        scales = np.where(fits & (scales == 0), peaks / steps, scales)
-    return scales if scales.all() else None
 
 
 def _in_blocks(matrix: Array, axis: int) -> NarrowWeights:
