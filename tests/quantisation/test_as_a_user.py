@@ -24,7 +24,9 @@ def weights(*shape, seed=0):
 
 def network(x):
     x = tf.nn.relu(tf.nn.conv2d(x / 4, weights(3, 3, 8, 32) * 4, 1, "SAME", name="first") + normal(32) / 4)
-    x = tf.nn.max_pool2d(tf.nn.relu6(tf.nn.depthwise_conv2d(x, weights(3, 3, 32, 1) * 6, [1] * 4, "SAME")), 2, 2, "SAME")
+    x = tf.nn.max_pool2d(
+        tf.nn.relu6(tf.nn.depthwise_conv2d(x, weights(3, 3, 32, 1) * 6, [1] * 4, "SAME")), 2, 2, "SAME"
+    )
     return tf.nn.softmax(tf.matmul(tf.reshape(x, [-1, 512]), weights(512, 32), name="last") + normal(32) / 4)
 
 
@@ -164,6 +166,15 @@ def test_a_file_for_a_microcontroller(model, path, tmp_path, command):
     assert [layer["snr_db"] > 25 for layer in json.loads(text)["layers"]] == [True] * 3
 
 
+def test_int8_ends_around_ops_that_stay_in_float(tmp_path, path, command):
+    model = saved(lambda x: tf.sin(network(tf.cos(x)) * 9), tmp_path)
+    tfkiln.load(model).convert(path, quantize="int8", calibration=FEEDS, io_type="int8")
+    interpreter = Interpreter(str(path))
+    assert [end["dtype"] for end in interpreter.get_input_details() + interpreter.get_output_details()] == [np.int8] * 2
+    np.savez(tmp_path / "feed.npz", x=IMAGE)
+    assert command("verify", model, path, "--feed", tmp_path / "feed.npz", "--tolerance", 0.1)[0] == 0
+
+
 # Trained ranges
 
 
@@ -207,28 +218,28 @@ def test_verify_lists_layers_worst_first(model, tmp_path, command, name):
 # Files from TensorFlow's converter
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"target_spec": tf.lite.TargetSpec(supported_types=[tf.float16])},
-        {"representative_dataset": lambda: FEEDS},
-        {"representative_dataset": lambda: FEEDS, "inference_input_type": tf.int8, "inference_output_type": tf.uint8},
-        {
-            "representative_dataset": lambda: FEEDS,
-            "target_spec": tf.lite.TargetSpec(
-                [tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8]
-            ),
-        },
-    ],
-    ids=["dynamic", "fp16", "int8", "integer ends", "int16"],
-)
-def test_files_that_tensorflow_quantised_run(model, path, settings):
+CALIBRATED = {"representative_dataset": lambda: FEEDS}
+INT16 = tf.lite.TargetSpec([tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8])
+SETTINGS = {
+    "dynamic": {},
+    "fp16": {"target_spec": tf.lite.TargetSpec(supported_types=[tf.float16])},
+    "int8": CALIBRATED,
+    "integer ends": CALIBRATED | {"inference_input_type": tf.int8, "inference_output_type": tf.uint8},
+    "int16": CALIBRATED | {"target_spec": INT16},
+}
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_files_that_tensorflow_quantised_run(model, path, command, kind):
     converter = tf.lite.TFLiteConverter.from_saved_model(str(model))
-    vars(converter).update(settings, optimizations=[tf.lite.Optimize.DEFAULT])
+    vars(converter).update(SETTINGS[kind], optimizations=[tf.lite.Optimize.DEFAULT])
     path.write_bytes(converter.convert())
-    x = (IMAGE * 30).astype(np.int8) if "inference_input_type" in settings else IMAGE
+    x = (IMAGE * 30).astype(np.int8) if kind == "integer ends" else IMAGE
+    # LiteRT's int16 kernels keep only 23 dB of this model, so there the model itself is the oracle.
+    expected = network(x).numpy() if kind == "int16" else litert(path, x)
     for backend in ("reference", "native"):
         y = tfkiln.load(path).compile(backend)(x=x)["y"]
-        assert y.dtype == litert(path, x).dtype
-        assert decibels([litert(path, x)], [y]) > 30
+        assert y.dtype == expected.dtype
+        assert decibels([expected], [y]) > 30
+    if kind == "int8":
+        assert len(json.loads(command("verify", model, path, "--json")[1])["layers"]) == 3

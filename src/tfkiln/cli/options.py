@@ -67,7 +67,7 @@ def read_feed(words: Feeds) -> dict[str, Any]:
         try:
             loaded = np.load(file)
             if isinstance(loaded, np.ndarray) != bool(name):
-                raise Error(f"cannot tell which input {word} is for. Write --feed FILE.npz or --feed NAME=FILE.npy.")
+                raise Error(f"cannot tell which input {word} is for. Give FILE.npz or NAME=FILE.npy.")
             feed |= {name: loaded} if name else dict(loaded)
         except OSError as error:
             raise Error(f"cannot read {file}: {error.strerror}.") from error

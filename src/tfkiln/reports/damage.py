@@ -3,8 +3,9 @@
 The export is read back and interpreted, so that this sees inside loops and branches, whatever the format.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,9 +57,17 @@ def compare_layers(model: Model, artifact: Path, feeds: Mapping[str, Sequence[tu
         for key, pairs in feeds.items():
             for feed, as_exported in pairs:
                 wanted, got = original.layer_results(key, feed), exported.layer_results(key, as_exported)
-                for name, want in wanted.items():
-                    if name in got and got[name].size == want.size:
-                        damages[name].add(want, got[name])
+                for spelling, result in got.items():
+                    name = next((name for name in _former_names(spelling) if name in wanted), None)
+                    if name and wanted[name].size == result.size:
+                        damages[name].add(wanted[name], result)
     ratios = {name: max(-_MOST_DECIBELS, min(damage.decibels, _MOST_DECIBELS)) for name, damage in damages.items()}
     layers = [{"layer": name, "snr_db": ratios[name]} for name in sorted(ratios, key=ratios.__getitem__)]
     return {"weight_bytes": weight_bytes, "layers": layers}
+
+
+def _former_names(name: str) -> Iterator[str]:
+    """Reading a loop back adds scopes. TensorFlow's converter joins the names of fused ops, and may add a digit."""
+    for part in [*name.split(";"), *re.sub(r"\d$", "", name).split(";")]:
+        scopes = part.split("/")
+        yield from ("/".join(scopes[start:]) for start in range(len(scopes)))

@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfkiln.analysis.noise import decibels
-from tfkiln.api import Model, load, load_library
-from tfkiln.core.quantised import Grid
-from tfkiln.errors import Error, import_extra
+from tfkiln.api import Model
+from tfkiln.errors import Error
 from tfkiln.ir import Array
 from tfkiln.reports.damage import compare_layers
+from tfkiln.reports.exports import exported_signatures, is_library
 from tfkiln.reports.samples import Feed, accepted_feeds
 from tfkiln.reports.tables import size_text, table
 from tfkiln.runtime.feeds import gather_feed
@@ -25,29 +24,11 @@ _FAITHFUL_DECIBELS = 90
 """Outputs as good as this differ only by the order of float32 sums."""
 
 
-@dataclass(frozen=True)
-class _Export:
-    """One of its signatures, with the grids of the inputs and outputs that --io-type made int8."""
-
-    call: Callable[[Feed], Mapping[str, Array]]
-    inputs: Mapping[str, Grid]
-    outputs: Mapping[str, Grid]
-
-    def as_taken(self, feed: Feed) -> Feed:
-        grids = {name: grid for name, grid in self.inputs.items() if name in feed and feed[name].dtype.kind == "f"}
-        return feed | {name: grid.levels(feed[name]) for name, grid in grids.items()}
-
-    def results(self, feed: Feed, like: Mapping[str, Array]) -> dict[str, Array]:
-        results = dict(self.call(self.as_taken(feed)))
-        grids = {name: grid for name, grid in self.outputs.items() if name in like and like[name].dtype.kind == "f"}
-        return results | {name: grid.reals(results[name]) for name, grid in grids.items()}
-
-
 def verify(model: Model, artifact: Path, feed: Feed, tolerance: float, seed: int) -> dict[str, Any]:
     """Each feed is run twice, and the first again at the end, which shows state that is lost or that should not be."""
     if not artifact.exists():
         raise Error(f"there is no {artifact}. Write it with `tfkiln convert`.")
-    original, exported = model.compile("reference"), _runners(artifact)
+    original, exported = model.compile("reference"), exported_signatures(artifact)
     feeds = {
         key: _samples(signature, feed, len(original.signatures) == 1, seed)
         for key, signature in original.signatures.items()
@@ -73,7 +54,7 @@ def verify(model: Model, artifact: Path, feed: Feed, tolerance: float, seed: int
         "layers": [],
     }
     is_faithful = all(row["agrees"] and (row["snr_db"] or math.inf) > _FAITHFUL_DECIBELS for row in rows)
-    if is_faithful or _is_library(artifact):
+    if is_faithful or is_library(artifact):
         return report
     pairs = {key: [(sample, exported[key].as_taken(sample)) for sample in samples] for key, samples in feeds.items()}
     return report | compare_layers(model, artifact, pairs)
@@ -84,42 +65,6 @@ def _samples(signature: CompiledSignature, feed: Feed, is_alone: bool, seed: int
     if feed and (is_alone or feed.keys() == signature.inputs.keys()):
         return [dict(zip(signature.inputs, gather_feed(feed, signature.inputs, {}), strict=True))]
     return list(itertools.islice(accepted_feeds(signature.inputs, signature, seed), _SHAPES_TRIED))
-
-
-def _is_library(artifact: Path) -> bool:
-    return (artifact / "Makefile").exists()
-
-
-def _runners(artifact: Path) -> dict[str, _Export]:
-    if artifact.suffix == ".tflite":
-        return _litert_runners(artifact)
-    compiled = load_library(artifact) if _is_library(artifact) else load(artifact).compile("reference")
-    return {key: _Export(call, {}, {}) for key, call in compiled.signatures.items()}
-
-
-def _litert_runners(path: Path) -> dict[str, _Export]:
-    litert = import_extra("ai_edge_litert.interpreter", "tflite")
-    try:
-        interpreter = litert.Interpreter(str(path))
-    except ValueError as error:
-        raise Error(f"LiteRT cannot load {path}: {error} Convert the model again.") from error
-
-    def runner(key: str) -> _Export:
-        def call(feed: Feed) -> Any:
-            try:
-                return interpreter.get_signature_runner(key)(**feed)
-            except (RuntimeError, ValueError) as error:
-                raise Error(f"LiteRT fails on inputs that the model takes: {error}") from error
-
-        ends = interpreter.get_signature_runner(key)
-        return _Export(call, _grids(ends.get_input_details()), _grids(ends.get_output_details()))
-
-    return {key: runner(key) for key in interpreter.get_signature_list()}
-
-
-def _grids(ends: Mapping[str, Any]) -> dict[str, Grid]:
-    grids = {name: Grid(*end["quantization"]) for name, end in ends.items() if end["dtype"] == np.int8}
-    return {name: grid for name, grid in grids.items() if grid.scale}
 
 
 def _compare(want: Array, got: Array | None, tolerance: float) -> dict[str, Any]:

@@ -1,18 +1,19 @@
 """Quantises a core module. It is here, above the back ends, because calibrating and judging both run the model."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tfkiln.analysis.noise import decibels
 from tfkiln.errors import BlockedError, Blocker, Error
-from tfkiln.ir import Array, Function, Module, Value
+from tfkiln.ir import Function, Module, Signature, Value
 from tfkiln.ir.cloning import Cloner, clone_function
 from tfkiln.runtime.calibration import Feed, Samples, samples_by_signature
 from tfkiln.transforms.dead_code import remove_dead_code
 from tfkiln.transforms.quantise import WEIGHT_BITS
-from tfkiln.transforms.quantise.activations import ActivationQuantiser, take_int8_at_the_ends
-from tfkiln.transforms.quantise.ranges import Range, observed
+from tfkiln.transforms.quantise.activations import ActivationQuantiser
+from tfkiln.transforms.quantise.ends import take_int8_at_the_ends
+from tfkiln.transforms.quantise.ranges import observed
 from tfkiln.transforms.quantise.sensitivity import Roundings, sensitive_values
 from tfkiln.transforms.quantise.trained import keep_trained_ranges
 from tfkiln.transforms.quantise.units import integer_unit
@@ -20,9 +21,11 @@ from tfkiln.transforms.quantise.weights import narrow_weights
 
 _LEAST_DECIBELS = 20
 """What rounding any one tensor must leave of the outputs."""
-_LEAST_DECIBELS_WITH_LOOPS = 30
+_LEAST_GAIN = 6
+_LEAST_DECIBELS_WITH_LOOPS = 32
 """What all of them together must leave, where errors add up over more turns than calibration may have seen."""
 _VALUES_JUDGED, _MOST_CALLS_JUDGED = 1000, 8
+_FEWEST_VALUES = 500
 
 
 def quantise(
@@ -46,64 +49,72 @@ def quantise(
         function = clone_function(originals.functions[signature.function])
         keep_trained_ranges(function)
         if mode == "int8":
-            function = _calibrated(function, samples, throughout or integer_only or io_type == "int8", integer_only)
+            function = _Trials(function, samples, throughout or integer_only or io_type == "int8", integer_only).best()
         else:
             narrow_weights(function, WEIGHT_BITS[mode])
         if integer_only:
             _refuse_floats(function)
         if io_type == "int8":
-            _make_ends_int8(function, signature.inputs, signature.outputs)
+            _make_ends_int8(function, signature, samples)
         module.functions[signature.function] = function
 
 
-def _calibrated(function: Function, samples: Samples, throughout: bool, eagerly: bool) -> Function:
-    watched, ranges = observed(function)
-    exact = _enough(samples.run(watched))
-    has_loops = any(op.name == "core.while" for op in function.walk())
+class _Trials:
+    """Calibrates a function, then makes int8 versions of it and judges them on the first few samples."""
 
-    def quality(trial: Function) -> float:
-        # A choice among near ties may flip at no real cost, unless a loop goes on from it.
-        return _worst_decibels(exact, samples.run(trial, len(exact)), "fiub" if has_loops else "f")
+    def __init__(self, function: Function, samples: Samples, throughout: bool, eagerly: bool) -> None:
+        self.function, self.samples, self.throughout, self.eagerly = function, samples, throughout, eagerly
+        self.has_loops = any(op.name == "core.while" for op in function.walk())
+        watched, self.ranges = observed(function)
+        results = samples.run(watched)
+        size = sum(array.size for result in results[:1] for array in result.values())
+        self.exact = results[: min(math.ceil(_VALUES_JUDGED / max(size, 1)), _MOST_CALLS_JUDGED)]
 
-    result, roundings = _with_int8(function, ranges, throughout=throughout, eagerly=eagerly)
-    if not exact:
-        return result
-    if eagerly or not has_loops:
-        floats = sensitive_values(function, roundings, lambda trial: quality(trial) >= _LEAST_DECIBELS)
-        return _with_int8(function, ranges, floats, throughout=throughout, eagerly=eagerly)[0] if floats else result
-    if quality(result) >= _LEAST_DECIBELS_WITH_LOOPS:
-        return result
-    result, _ = _with_int8(function, ranges, throughout=throughout, in_loops=False)
-    if quality(result) >= _LEAST_DECIBELS_WITH_LOOPS:
-        return result
-    narrow_weights(function, 8)
-    return function
+    def best(self) -> Function:
+        if not self.exact:
+            return self._version()[0]
+        return self._sparing_loops() if self.has_loops and not self.eagerly else self._sparing_sensitive_values()
 
+    def _sparing_sensitive_values(self) -> Function:
+        """Damage that is spread over the whole model is not worth a few slow layers."""
+        whole, roundings = self._version()
+        quality = self._decibels(whole)
+        if quality >= _LEAST_DECIBELS:
+            return whole
+        spared = sensitive_values(self.function, roundings, lambda trial: self._decibels(trial) >= _LEAST_DECIBELS)
+        mixed, _ = self._version(spared)
+        return mixed if self._decibels(mixed) >= quality + _LEAST_GAIN else whole
 
-def _with_int8(
-    function: Function, ranges: Mapping[Value, Range], floats: Collection[Value] = (), **options: bool
-) -> tuple[Function, Roundings]:
-    """A quantised copy that spares the values in `floats`, and what it does to the original's other values."""
-    cloner = Cloner()
-    copy = replace(function, region=cloner.region(function.region))
-    spared = {cloner[value] for value in floats}
-    quantiser = ActivationQuantiser(copy, {cloner[value]: seen for value, seen in ranges.items()}, spared, **options)
-    quantiser.run()
-    narrow_weights(copy, 8, spared)
-    done = quantiser.roundings
-    return copy, {original: done[value] for original, value in cloner.values.items() if value in done}
+    def _sparing_loops(self) -> Function:
+        """A range taken from few values would look better on these samples than it does on any others."""
+        seldom_seen = [value for value, seen in self.ranges.items() if seen.count < _FEWEST_VALUES]
+        for in_loops in (True, False):
+            version, _ = self._version(seldom_seen, in_loops)
+            if self._decibels(version) >= _LEAST_DECIBELS_WITH_LOOPS:
+                return version
+        narrow_weights(self.function, 8)
+        return self.function
 
+    def _version(self, spared: Collection[Value] = (), in_loops: bool = True) -> tuple[Function, Roundings]:
+        """A quantised copy, and what it does to the original's values."""
+        cloner = Cloner()
+        copy = replace(self.function, region=cloner.region(self.function.region))
+        ranges, spared = (
+            {cloner[value]: seen for value, seen in self.ranges.items()},
+            {cloner[value] for value in spared},
+        )
+        quantiser = ActivationQuantiser(copy, ranges, spared, self.throughout, in_loops, self.eagerly)
+        quantiser.run()
+        narrow_weights(copy, 8, spared)
+        done = quantiser.roundings
+        return copy, {original: done[value] for original, value in cloner.values.items() if value in done}
 
-def _enough(results: Sequence[dict[str, Array]]) -> Sequence[dict[str, Array]]:
-    """The first few calls' outputs: as many as it takes to judge by."""
-    size = sum(array.size for result in results[:1] for array in result.values())
-    return results[: min(math.ceil(_VALUES_JUDGED / max(size, 1)), _MOST_CALLS_JUDGED)]
-
-
-def _worst_decibels(exact: Sequence[dict[str, Array]], approximate: Sequence[dict[str, Array]], kinds: str) -> float:
-    names = [name for name, array in exact[0].items() if array.dtype.kind in kinds]
-    ratios = (decibels([call[name] for call in exact], [call[name] for call in approximate]) for name in names)
-    return min(ratios, default=math.inf)
+    def _decibels(self, version: Function) -> float:
+        """Of the worst output. A choice among near ties may flip at no real cost, unless a loop goes on from it."""
+        kinds, results = "fiub" if self.has_loops else "f", self.samples.run(version, len(self.exact))
+        names = [name for name, array in self.exact[0].items() if array.dtype.kind in kinds]
+        ratios = (decibels([call[name] for call in self.exact], [call[name] for call in results]) for name in names)
+        return min(ratios, default=math.inf)
 
 
 def _refuse_floats(function: Function) -> None:
@@ -121,9 +132,10 @@ def _refuse_floats(function: Function) -> None:
         raise BlockedError("using integers only", blockers)
 
 
-def _make_ends_int8(function: Function, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    names, remedy = [*inputs, *outputs], "Leave out --io-type int8."
-    if stuck := take_int8_at_the_ends(function, len(inputs), len(outputs)):
-        cause = "an op beside it stays in float."
-        raise BlockedError("taking and giving int8", [Blocker(names[index], cause, remedy) for index in stuck])
+def _make_ends_int8(function: Function, signature: Signature, samples: Samples) -> None:
+    watched, ranges = observed(function)
+    samples.run(watched)
+    if stuck := take_int8_at_the_ends(function, signature, ranges):
+        cause, remedy = "it has no finite range.", "Give samples with --calibration, or leave out --io-type int8."
+        raise BlockedError("taking and giving int8", [Blocker(name, cause, remedy) for name in stuck])
     remove_dead_code(function)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfkiln.core import Builder
 from tfkiln.core.quantised import Grid, NarrowWeights, dequantise, quantise
-from tfkiln.ir import Array, Function, Op, Role, TensorType, Value
+from tfkiln.ir import Array, Function, Op, Role, Value
 from tfkiln.ir.dtypes import F32, I8
 from tfkiln.transforms.quantise.ranges import Range
 from tfkiln.transforms.quantise.units import FIXED_GRIDS, KEEPS_GRID, LAYERS, RESCALES, bias_of
@@ -135,27 +135,6 @@ class ActivationQuantiser:
         while end is not result and (clamp := end.op):
             end = next(operand for operand in clamp.operands if operand.constant is None)
             clamp.erase()
-
-
-def take_int8_at_the_ends(function: Function, inputs: int, outputs: int) -> list[int]:
-    """Make the first `inputs` arguments and `outputs` results int8. Gives the positions of those that stay float32."""
-    stuck = []
-    for index, argument in enumerate(function.arguments[:inputs]):
-        users = list(argument.users)
-        if users and all(user.name == "core.quantise" and user.attrs == users[0].attrs for user in users):
-            argument.type = TensorType(I8, argument.type.dims)
-            for user in users:
-                user.replace([argument])
-        elif argument.type.dtype == F32:
-            stuck.append(index)
-    results = list(function.results)
-    for index, result in enumerate(results[:outputs]):
-        if source := result.producer("core.dequantise"):
-            results[index] = source.operands[0]
-        elif result.type.dtype == F32:
-            stuck.append(inputs + index)
-    function.body.terminator.set_operands(results)
-    return stuck
 
 
 def _pairwise(weights: Array, axis: int) -> Array:

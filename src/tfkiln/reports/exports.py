@@ -1,0 +1,77 @@
+"""Calls an export with its model's own feeds, and gives the results in its model's terms."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfkiln.api import load, load_library
+from tfkiln.core.quantised import Grid
+from tfkiln.errors import Error, import_extra
+from tfkiln.ir import Array
+from tfkiln.reports.samples import Feed
+
+
+@dataclass(frozen=True)
+class ExportedSignature:
+    """A GraphDef adds a port to each name. The grids are those of the inputs and outputs that --io-type made int8."""
+
+    call: Callable[[Feed], Mapping[str, Array]]
+    port: str = ""
+    input_grids: Mapping[str, Grid] = field(default_factory=dict)
+    output_grids: Mapping[str, Grid] = field(default_factory=dict)
+
+    def as_taken(self, feed: Feed) -> Feed:
+        grids = _of_floats(self.input_grids, feed)
+        return {self._name(name): grids[name].levels(x) if name in grids else x for name, x in feed.items()}
+
+    def results(self, feed: Feed, like: Mapping[str, Array]) -> dict[str, Array]:
+        given, grids = self.call(self.as_taken(feed)), _of_floats(self.output_grids, like)
+        results = {name: given[self._name(name)] for name in like if self._name(name) in given}
+        return {name: grids[name].reals(y) if name in grids else y for name, y in results.items()}
+
+    def _name(self, name: str) -> str:
+        return name if ":" in name else name + self.port
+
+
+def is_library(artifact: Path) -> bool:
+    return (artifact / "Makefile").exists()
+
+
+def exported_signatures(artifact: Path) -> dict[str, ExportedSignature]:
+    if artifact.suffix == ".tflite":
+        return _on_litert(artifact)
+    compiled = load_library(artifact) if is_library(artifact) else load(artifact).compile("reference")
+    port = ":0" if artifact.suffix in (".pb", ".pbtxt") else ""
+    return {key: ExportedSignature(call, port) for key, call in compiled.signatures.items()}
+
+
+def _on_litert(path: Path) -> dict[str, ExportedSignature]:
+    litert = import_extra("ai_edge_litert.interpreter", "tflite")
+    try:
+        interpreter = litert.Interpreter(str(path))
+    except ValueError as error:
+        raise Error(f"LiteRT cannot load {path}: {error} Convert the model again.") from error
+
+    def signature(key: str) -> ExportedSignature:
+        def call(feed: Feed) -> Any:
+            try:
+                return interpreter.get_signature_runner(key)(**feed)
+            except (RuntimeError, ValueError) as error:
+                raise Error(f"LiteRT fails on inputs that the model takes: {error}") from error
+
+        runner = interpreter.get_signature_runner(key)
+        return ExportedSignature(call, "", _grids(runner.get_input_details()), _grids(runner.get_output_details()))
+
+    return {key: signature(key) for key in interpreter.get_signature_list()}
+
+
+def _grids(ends: Mapping[str, Any]) -> dict[str, Grid]:
+    grids = {name: Grid(*end["quantization"]) for name, end in ends.items() if end["dtype"] == np.int8}
+    return {name: grid for name, grid in grids.items() if grid.scale}
+
+
+def _of_floats(grids: Mapping[str, Grid], arrays: Mapping[str, Array]) -> dict[str, Grid]:
+    return {name: grid for name, grid in grids.items() if name in arrays and arrays[name].dtype.kind == "f"}
