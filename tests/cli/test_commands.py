@@ -95,7 +95,7 @@ def test_names_stay_text_on_the_terminal_and_in_html(tfkiln, graph, tmp_path):
     assert "&lt;script&gt;" in page
 
 
-@pytest.mark.parametrize("name", ["model.tflite", "model.mlir"])
+@pytest.mark.parametrize("name", ["model.tflite", "model.mlir", "model.stablehlo"])
 def test_verify_accepts_a_faithful_export(tfkiln, tmp_path, name):
     assert tfkiln("convert", MODEL, "-o", tmp_path / name)[0] == 0
     status, text = tfkiln("verify", MODEL, tmp_path / name)
@@ -123,6 +123,12 @@ def test_opt_takes_single_dash_flags(tfkiln, tmp_path):
     (tmp_path / "f.mlir").write_text(source + "func.return %x : tensor<f32>\n}")
     assert tfkiln("opt", tmp_path / "f.mlir", "-canonicalize", "-o", tmp_path / "g.mlir")[0] == 0
     assert "tf.Neg" not in (tmp_path / "g.mlir").read_text()
+
+
+def test_the_shell_completes_commands(tfkiln, monkeypatch):
+    for name, value in {"_TFKILN_COMPLETE": "complete_bash", "COMP_WORDS": "tfkiln con", "COMP_CWORD": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert tfkiln()[1].split() == ["convert"]
 
 
 def test_help_imports_nothing_heavy():

@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
+from call_module import call_module
 from support.paths import ROOT
 from support.programs import assert_same_results, load_text, made_up_inputs, run_in_litert, run_text
-from support.stablehlo import call_module
 
 import tfkiln
 from tfkiln.ir.text import parse_module, print_module

@@ -158,7 +158,7 @@ def test_trained_ranges_are_kept_and_need_no_calibration():
 
 
 def test_stablehlo_has_integer_products(tmp_path):
-    from support.stablehlo import call_module
+    from call_module import call_module
 
     from tfkiln.backends.xla import write_stablehlo
 

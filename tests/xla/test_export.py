@@ -6,13 +6,14 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from call_module import call_module
 from support.core_programs import assert_same, executable, traced
 from support.core_semantics import CASES, normal
-from support.stablehlo import call_module
 
 import tfkiln
 from tfkiln.backends.xla import write_stablehlo
 from tfkiln.ir import Module, Signature
+from tfkiln.reports.verification import verify
 
 
 @pytest.fixture
@@ -64,6 +65,7 @@ def test_state_signatures_and_status(tmp_path, out):
     _, state = call_module(out, np.float32([10, 20]), state)
     assert call_module(out, np.int32(1), state, function="signature.pick") == [22, 0]
     assert call_module(out, np.int32(2), state, function="signature.pick")[1] == 1
+    assert verify(tfkiln.load(tmp_path / "saved"), out, {}, 1e-6, 0)["agrees"]
 
 
 def test_sizes_with_one_name_must_be_equal(tmp_path, out):
@@ -88,6 +90,8 @@ def test_a_growing_list_needs_a_bound_and_is_never_cut_short(tmp_path, out):
     model.convert(out, bounds={"steps": 6})
     padded, length, status = call_module(out, np.int32(4))
     assert (padded[:length].tolist(), status) == ([0, 1, 4, 9], 0)
+    model.convert(out, bounds={"steps": 6}, bytecode=True)
+    assert verify(model, out, {"steps": 4}, 0, 0)["agrees"]
     assert call_module(out, np.int32(7))[-1] != 0
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +41,29 @@ def is_library(artifact: Path) -> bool:
     return (artifact / "Makefile").exists()
 
 
+def is_stablehlo(artifact: Path) -> bool:
+    if not artifact.is_file():
+        return False
+    with artifact.open("rb") as file:
+        return file.read(64).startswith((b"ML\xefR", b"module @model attributes {jax."))
+
+
 def exported_signatures(artifact: Path) -> dict[str, ExportedSignature]:
+    if is_stablehlo(artifact):
+        return _on_xla(artifact)
     if artifact.suffix == ".tflite":
         return _on_litert(artifact)
     compiled = load_library(artifact) if is_library(artifact) else load(artifact).compile("reference")
     port = ":0" if artifact.suffix in (".pb", ".pbtxt") else ""
     return {key: ExportedSignature(call, port) for key, call in compiled.signatures.items()}
+
+
+def _on_xla(path: Path) -> dict[str, ExportedSignature]:
+    import_extra("jax", "xla")
+    from tfkiln.backends.xla.exported import ExportedModule
+
+    module = ExportedModule(path)
+    return {key: ExportedSignature(partial(module.call, name)) for key, name in module.signatures.items()}
 
 
 def _on_litert(path: Path) -> dict[str, ExportedSignature]:

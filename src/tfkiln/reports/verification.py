@@ -13,7 +13,7 @@ from tfkiln.api import Model
 from tfkiln.errors import Error
 from tfkiln.ir import Array
 from tfkiln.reports.damage import compare_layers
-from tfkiln.reports.exports import exported_signatures, is_library
+from tfkiln.reports.exports import exported_signatures, is_library, is_stablehlo
 from tfkiln.reports.samples import Feed, accepted_feeds
 from tfkiln.reports.tables import size_text, table
 from tfkiln.runtime.feeds import gather_feed
@@ -54,7 +54,7 @@ def verify(model: Model, artifact: Path, feed: Feed, tolerance: float, seed: int
         "layers": [],
     }
     is_faithful = all(row["agrees"] and (row["snr_db"] or math.inf) > _FAITHFUL_DECIBELS for row in rows)
-    if is_faithful or is_library(artifact):
+    if is_faithful or is_library(artifact) or is_stablehlo(artifact):
         return report
     pairs = {key: [(sample, exported[key].as_taken(sample)) for sample in samples] for key, samples in feeds.items()}
     return report | compare_layers(model, artifact, pairs)

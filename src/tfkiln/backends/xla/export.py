@@ -1,6 +1,7 @@
 """Writes a model as a StableHLO module, with one public function for each signature."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tfkiln import core
@@ -29,7 +30,7 @@ def write_stablehlo(
 ) -> None:
     """`module` is in core. The largest of `bounds` is the room that each growing list gets."""
     entries = _named_entries(module)
-    if blockers := [blocker for entry in entries.values() for blocker in _host_blockers(module, entry)]:
+    if blockers := [blocker for _, entry in entries.values() for blocker in _host_blockers(module, entry)]:
         raise BlockedError(_GOAL, blockers)
     lines = _module_lines(module, entries, max((bounds or {}).values(), default=None))
     with staged(path) as draft:
@@ -40,11 +41,13 @@ def write_stablehlo(
                 file.writelines(lines)
 
 
-def _named_entries(module: Module) -> dict[str, Signature]:
-    """Consumers look for `main`, which is the signature that a plain call goes to."""
+def _named_entries(module: Module) -> dict[str, tuple[str, Signature]]:
+    """Each function's key and signature. Consumers look for `main`, so a plain call's signature goes there."""
     main = "serving_default" if "serving_default" in module.signatures else next(iter(module.signatures))
-    entries = {"main" if key == main else f"signature.{key}": entry for key, entry in module.signatures.items()}
-    return entries | ({"initializer": module.initializer} if module.initializer and module.initializer.writes else {})
+    entries = {"main" if key == main else f"signature.{key}": (key, entry) for key, entry in module.signatures.items()}
+    if module.initializer and module.initializer.writes:
+        entries["initializer"] = "", module.initializer
+    return entries
 
 
 def _host_blockers(module: Module, signature: Signature) -> list[Blocker]:
@@ -61,11 +64,12 @@ def _host_blockers(module: Module, signature: Signature) -> list[Blocker]:
     return blockers
 
 
-def _module_lines(module: Module, entries: Mapping[str, Signature], bound: int | None) -> Iterator[str]:
+def _module_lines(module: Module, entries: Mapping[str, tuple[str, Signature]], bound: int | None) -> Iterator[str]:
     yield "module @model attributes {jax.uses_shape_polymorphism = true} {\n"
-    for name, signature in entries.items():
-        yield from _signature_lines(name, signature, clone_function(module.functions[signature.function]), bound)
-    read = dict.fromkeys(name for signature in entries.values() for name in signature.reads)
+    for name, (key, signature) in entries.items():
+        function, notes = _prepared(signature, clone_function(module.functions[signature.function]), bound)
+        yield from function_lines(function, name, replace(notes, function=key and f"tfkiln.signature = {quote(key)}"))
+    read = dict.fromkeys(name for _, signature in entries.values() for name in signature.reads)
     if saved := {name: load for name in read if (load := module.variables[name].load)}:
         b = Builder(Function("saved_state", Region(Block())))
         b.insert("func.return", [b.constant(load()) for load in saved.values()])
@@ -73,7 +77,7 @@ def _module_lines(module: Module, entries: Mapping[str, Signature], bound: int |
     yield "}\n"
 
 
-def _signature_lines(name: str, signature: Signature, function: Function, bound: int | None) -> Iterator[str]:
+def _prepared(signature: Signature, function: Function, bound: int | None) -> tuple[Function, Notes]:
     taken = [argument.type.shape for argument in function.arguments]
     given = [result.type.shape for result in function.results]
     arguments = _shaped([*_notes("input", signature.inputs), *_notes("variable", signature.reads)], taken)
@@ -94,7 +98,7 @@ def _signature_lines(name: str, signature: Signature, function: Function, bound:
     messages = ", ".join(quote(f"{op.location}: {fill_in(op.attrs['message'], ())}") for op in checks)
     if checks:
         results.append(f"tfkiln.status = [{messages}]")
-    return function_lines(function, name, Notes(arguments, results))
+    return function, Notes(arguments, results)
 
 
 def _notes(role: str, names: Sequence[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """Runs an exported StableHLO file in a consumer that has none of tfkiln's code: TensorFlow's XlaCallModule."""
 
+import re
+
 import numpy as np
 import tensorflow as tf
 from jax.extend.mlir import ir
@@ -34,3 +36,13 @@ def call_module(path, *arrays, function="main"):
         list(map(tf.constant, arrays)), version=9, module=data, Tout=dtypes, Sout=shapes, platforms=["CPU"]
     )
     return [np.asarray(result) for result in results]
+
+
+def call_by_name(path, feed):
+    """Calls `main` of a text file that has no variables and no padded outputs."""
+    with path.open() as file:
+        header = next(line for line in file if '@"main"' in line)
+    inputs, outputs = (re.findall(f'tfkiln.{role} = "(.*?)"', header) for role in ("input", "output"))
+    results = call_module(path, *(feed[name] for name in inputs))
+    assert not any(results[len(outputs) :]), "a check failed"
+    return dict(zip(outputs, results, strict=False))
