@@ -136,7 +136,6 @@ def replace_cast_hacks(module: Module) -> None:
 
     Zero points must be constants, so run `-inline` first. They are subtracted from the result.
 
-    Differs: `tf.Einsum`, transposed operands, and convolutions with open spatial sizes or a zero point in the kernel
-    stay as they are.
+    Differs: a convolution with a zero point in its kernel, and a `tf.Einsum` with an ellipsis, stay as they are.
     """
     narrow_products.replace_cast_hacks(module)

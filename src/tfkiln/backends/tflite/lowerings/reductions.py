@@ -11,7 +11,7 @@ from tfkiln.backends.tflite.lowerings.indexing import take
 from tfkiln.backends.tflite.vocabulary import indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.reductions import Reduction, identity_of
-from tfkiln.ir import Dim, TensorType
+from tfkiln.ir import Dim, Op, TensorType
 from tfkiln.ir.dtypes import BOOL, F32, I32, I64
 
 _SCANS = {"prod": Tensor.__mul__, "max": core.maximum, "min": core.minimum}
@@ -40,7 +40,12 @@ def _softmax(_: Builder, out: TensorType, x: Tensor) -> Tensor:
     return tfl("softmax", out, x, beta=1.0)
 
 
-@lowers("log_softmax", dtypes=FLOAT)
+def _has_fixed_rows(op: Op) -> bool:
+    """The kernel crashes on rows that turn out to be empty."""
+    return isinstance(op.result.type.shape[-1], int)
+
+
+@lowers("log_softmax", dtypes=FLOAT, when=_has_fixed_rows)
 def _log_softmax(_: Builder, out: TensorType, x: Tensor) -> Tensor:
     return tfl("log_softmax", out, x)
 
