@@ -105,7 +105,9 @@ def convert(
     shape: Shapes = None,
     bound: Bounds = None,
     quantize: Annotated[str | None, typer.Option(help="fp16, int8-weights, int4-weights or int8.")] = None,
-    calibration: Annotated[list[str] | None, typer.Option(metavar="FILE.npz", help="int8: sample inputs.")] = None,
+    calibration: Annotated[
+        list[str] | None, typer.Option(metavar="FILE.npz", help="int8, int4: sample inputs.")
+    ] = None,
     integer_only: Annotated[bool, typer.Option("--integer-only", help="int8: refuse to leave any float.")] = False,
     io_type: Annotated[str | None, typer.Option(help="int8: `int8` for inputs and outputs too.")] = None,
     memory_budget: Annotated[int | None, typer.Option(min=1, metavar="BYTES", help="Recompute to fit.")] = None,

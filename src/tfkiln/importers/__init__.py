@@ -1,6 +1,5 @@
 """Model files become modules of `tf.*` functions."""
 
-import importlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,7 +28,10 @@ def import_model(
         return import_tensorflow(file, signature, tags, inputs, outputs)
     if inputs or outputs:
         raise Error(f"a {suffix} file is cut only at its signatures. Leave out --input and --output.")
-    module: Module = getattr(importlib.import_module(f"tfkiln.importers{suffix}"), f"import_{suffix[1:]}")(
-        file, signature
-    )
-    return module
+    if suffix == ".mlir":
+        from tfkiln.importers.mlir import import_mlir
+
+        return import_mlir(file, signature)
+    from tfkiln.importers.tflite import import_tflite
+
+    return import_tflite(file, signature)

@@ -1,6 +1,7 @@
 """From the path that a user gives to the file that holds the model."""
 
 import re
+import shlex
 from pathlib import Path
 
 from tfkiln.errors import Error, did_you_mean
@@ -8,6 +9,7 @@ from tfkiln.errors import Error, did_you_mean
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _MODEL_SUFFIXES = (".pb", ".pbtxt", ".meta", ".mlir", ".tflite", ".keras", ".h5")
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_EXPORT_KERAS = "import sys, keras; keras.saving.load_model(sys.argv[1], compile=False).export('exported')"
 _CHECKPOINT_PART = re.compile(r"\.(index|data-\d+-of-\d+)$")
 
 
@@ -20,7 +22,7 @@ def locate(path: Path) -> Path:
     if found.suffix.lower() in (".keras", ".h5", ".hdf5"):
         raise Error(
             f"{found} is a Keras file, which holds layers and not a graph. Export it, and load the folder:\n"
-            "  python -c \"import keras; keras.saving.load_model('FILE', compile=False).export('exported')\""
+            f'  python -c "{_EXPORT_KERAS}" {shlex.quote(str(found))}'
         )
     return found
 
