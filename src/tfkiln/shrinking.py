@@ -24,8 +24,10 @@ class Shrinking:
         if self.quantize:
             check_choice("quantisation", self.quantize, list(WEIGHT_BITS))
         check_choice("type of inputs and outputs", self.io_type, ["float32", "int8"])
-        if self.quantize != "int8" and (self.calibration or self.integer_only or self.io_type == "int8"):
-            raise Error("--calibration, --integer-only and --io-type are for int8 activations. Use --quantize int8.")
+        if self.quantize != "int8" and (self.integer_only or self.io_type == "int8"):
+            raise Error("--integer-only and --io-type are for int8 activations. Use --quantize int8.")
+        if self.quantize not in ("int8", "int4-weights") and self.calibration:
+            raise Error("nothing here would use --calibration. Leave it out, or use --quantize int8 or int4-weights.")
 
     @property
     def is_wanted(self) -> bool:

@@ -61,6 +61,16 @@ def test_narrow_weights(mode, bits, least):
     assert least < quality(network, module, IMAGE) < least + 15
 
 
+def test_samples_help_four_bits_when_inputs_go_together():
+    def dense(b, x):
+        return core.matmul(x, b.constant(normal(32, 64)), transpose_y=True)
+
+    mixing = normal(64, 64) * 0.8 ** np.arange(64, dtype=np.float32)[:, None]
+    x, feeds = ROWS @ mixing, [{"x": feed["x"] @ mixing} for feed in ROW_FEEDS]
+    plain, calibrated = (quality(dense, quantised(dense, x, "int4-weights", some), x) for some in ((), feeds))
+    assert 20 < plain < calibrated - 5
+
+
 def test_an_embedding_is_widened_after_the_lookup():
     def embed(b, x):
         return core.gather(b.constant(normal(100, 32)), x)

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from tfkiln.analysis.noise import decibels
 from tfkiln.errors import BlockedError, Blocker, Error
-from tfkiln.ir import Function, Module, Signature, Value
+from tfkiln.ir import Array, Function, Module, Op, Signature, Value
 from tfkiln.ir.cloning import Cloner, clone_function
 from tfkiln.runtime.calibration import Feed, Samples, samples_by_signature
 from tfkiln.transforms.dead_code import remove_dead_code
 from tfkiln.transforms.quantise import WEIGHT_BITS
 from tfkiln.transforms.quantise.activations import ActivationQuantiser
 from tfkiln.transforms.quantise.ends import take_int8_at_the_ends
-from tfkiln.transforms.quantise.ranges import observed
+from tfkiln.transforms.quantise.ranges import observed, observed_moments
 from tfkiln.transforms.quantise.sensitivity import Roundings, sensitive_values
 from tfkiln.transforms.quantise.trained import keep_trained_ranges
 from tfkiln.transforms.quantise.units import integer_unit
@@ -51,12 +51,18 @@ def quantise(
         if mode == "int8":
             function = _Trials(function, samples, throughout or integer_only or io_type == "int8", integer_only).best()
         else:
-            narrow_weights(function, WEIGHT_BITS[mode])
+            narrow_weights(function, WEIGHT_BITS[mode], moments=_moments(function, samples) if samples.calls else None)
         if integer_only:
             _refuse_floats(function)
         if io_type == "int8":
             _make_ends_int8(function, signature, samples)
         module.functions[signature.function] = function
+
+
+def _moments(function: Function, samples: Samples) -> dict[Op, Array]:
+    watched, moments = observed_moments(function)
+    samples.run(watched)
+    return moments
 
 
 class _Trials:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from tfkiln.core.quantised import Grid
 from tfkiln.ir import Array, Function, Op, Value
 from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dtypes import F32
+
+_DEEPEST_MOMENTS = 4096
+"""Their memory grows with the square of the depth."""
 
 define("observe", lambda x, record: [], evaluate=lambda x, record: record(x), pure=False)
 
@@ -54,3 +58,22 @@ def observed(function: Function) -> tuple[Function, dict[Value, Range]]:
             ranges[original] = Range()
             observe(value, ranges[original].record)
     return copy, ranges
+
+
+def observed_moments(function: Function) -> tuple[Function, dict[Op, Array]]:
+    """As `observed`, for the sum of x.T @ x over the inputs of each dense layer."""
+    cloner = Cloner()
+    copy = replace(function, region=cloner.region(function.region))
+    moments = {}
+    for op in function.walk():
+        if op.name == "core.matmul" and op.operands[1].constant is not None and not op.attrs["transpose_x"]:
+            x, depth = op.operands[0], op.operands[0].type.shape[-1]
+            if x.type.dtype == F32 and isinstance(depth, int) and 0 < depth <= _DEEPEST_MOMENTS:
+                moments[op] = np.zeros((depth, depth), np.float32)
+                observe(cloner[x], partial(_add_moments, moments[op]))
+    return copy, moments
+
+
+def _add_moments(total: Array, x: Array) -> None:
+    rows = x.reshape(-1, len(total))
+    total += rows.T @ rows

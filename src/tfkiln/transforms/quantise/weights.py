@@ -1,6 +1,6 @@
 """Stores the weights of layers and embeddings in fewer bits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -10,16 +10,17 @@ from tfkiln.ir import Array, Function, Op, Value
 from tfkiln.ir.dtypes import F32
 from tfkiln.transforms.cse import merge_duplicates
 from tfkiln.transforms.dead_code import remove_dead_code
+from tfkiln.transforms.quantise.blocks import BLOCK, in_blocks
 
-BLOCK = 32
 _SMALLEST = 1024
 """Fewer weights than this save less than their scales and their loss are worth."""
 _GLANCE = 16
 """So many weights of a channel are enough to rule most grids out."""
-_CLIPPINGS = (1.0, 0.93, 0.86, 0.79)
 
 
-def narrow_weights(function: Function, bits: int, spared: Collection[Value] = ()) -> None:
+def narrow_weights(
+    function: Function, bits: int, spared: Collection[Value] = (), moments: Mapping[Op, Array] | None = None
+) -> None:
     """To 16, 8 or 4 bits. Only dense layers go down to 4; weights that a narrow form cannot hold stay as they are."""
     for op in list(function.walk()):
         array = op.result.constant if op.name == "core.constant" else None
@@ -31,7 +32,10 @@ def narrow_weights(function: Function, bits: int, spared: Collection[Value] = ()
                 by_axis.setdefault(axis if bits < 16 else 0, []).append(user)
         for axis, users in by_axis.items():
             is_dense = all(user.kind == "matmul" for user in users)
-            if narrow := _narrowed(array, axis, bits if is_dense else max(bits, 8)):
+            seen = [moments[user] for user in users if user in moments] if moments else []
+            if narrow := _narrowed(
+                array, axis, bits if is_dense else max(bits, 8), sum(seen[1:], seen[0]) if seen else None
+            ):
                 widened = narrow.emit(Builder(function, before=op)).value
                 for user in users:
                     if user.kind == "gather":
@@ -93,7 +97,7 @@ def _are_whole(shares: Array, steps: int) -> Array:
     return np.asarray(np.all(np.abs(multiples - np.rint(multiples)) <= 1e-6 * steps, axis=-1))
 
 
-def _narrowed(weights: Array, axis: int, bits: int) -> NarrowWeights | None:
+def _narrowed(weights: Array, axis: int, bits: int, moments: Array | None) -> NarrowWeights | None:
     peak = max(-weights.min(), weights.max())
     if not np.isfinite(peak):
         return None
@@ -102,20 +106,4 @@ def _narrowed(weights: Array, axis: int, bits: int) -> NarrowWeights | None:
         return NarrowWeights(weights.astype(np.float16), None, 16) if half.tiny * 16 < peak <= half.max else None
     narrow = per_channel(weights, axis)
     fits_blocks = bits == 4 and weights.shape[1 - axis] % BLOCK == 0 and 1e-3 < peak < 1e4
-    return _in_blocks(weights, axis) if fits_blocks and narrow.bits > 4 else narrow
-
-
-def _in_blocks(matrix: Array, axis: int) -> NarrowWeights:
-    """Each block takes the scale that loses least, of a few. Scales are float16 values, as TFLite stores them."""
-    rows = np.ascontiguousarray(np.moveaxis(matrix, axis, 0))
-    blocks = rows.reshape(len(rows), -1, BLOCK)
-    widest = np.maximum(blocks.max(axis=2, keepdims=True) / 7, blocks.min(axis=2, keepdims=True) / -8)
-    candidates = [np.maximum(widest * share, 1e-7).astype(np.float16).astype(np.float32) for share in _CLIPPINGS]
-
-    def rounded(scales: Array) -> Array:
-        return np.asarray(np.clip(np.rint(blocks / scales), -8, 7))
-
-    losses = [np.square(rounded(scales) * scales - blocks).sum(axis=2, keepdims=True) for scales in candidates]
-    scales = np.choose(np.argmin(losses, axis=0), candidates)
-    values, scales = rounded(scales).astype(np.int8).reshape(rows.shape), scales[..., 0]
-    return NarrowWeights(np.moveaxis(values, 0, axis).copy(), np.moveaxis(scales, 0, axis).copy(), 4)
+    return in_blocks(weights, axis, moments) if fits_blocks and narrow.bits > 4 else narrow
