@@ -19,6 +19,7 @@ import psutil
 from tfkiln.formats.protos import message_class
 
 FLOAT = 1
+WIDTH = 4096
 
 
 def convert(model, *options):
@@ -55,14 +56,18 @@ def nodes(scratch):
         print(f"{count:7} nodes {seconds:6.1f} s {megabytes:6.0f} MB")
 
 
+def wide_layers(gigabytes):
+    layer = np.random.default_rng(0).normal(0, WIDTH**-0.5, (WIDTH, WIDTH)).astype(np.float32)
+    return (layer * (1 + index / 1000) for index in range(round(gigabytes * 1e9 / layer.nbytes)))
+
+
 def save_wide_model(path, gigabytes):
     import tensorflow as tf
 
-    module, width = tf.Module(), 4096
-    layer = np.random.default_rng(0).normal(0, width**-0.5, (width, width)).astype(np.float32)
-    module.layers = [tf.Variable(layer * (1 + index / 1000)) for index in range(round(gigabytes * 1e9 / layer.nbytes))]
+    module = tf.Module()
+    module.layers = list(map(tf.Variable, wide_layers(gigabytes)))
 
-    @tf.function(input_signature=[tf.TensorSpec([None, width])])
+    @tf.function(input_signature=[tf.TensorSpec([None, WIDTH])])
     def serve(x):
         for weights in module.layers:
             x = tf.tanh(x @ weights)
@@ -71,10 +76,23 @@ def save_wide_model(path, gigabytes):
     tf.saved_model.save(module, path, signatures=serve)
 
 
+def error_on_litert(path, gigabytes):
+    """Without XNNPACK, which would copy every weight."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    x = np.ones((1, WIDTH), np.float32)
+    got = Interpreter(str(path), experimental_op_resolver_type=plain).get_signature_runner()(x=x)["y"]
+    for layer in wide_layers(gigabytes):
+        x = np.tanh(x @ layer)
+    return np.abs(got - x).max()
+
+
 def weights(scratch, gigabytes="3"):
     subprocess.run([sys.executable, __file__, "save", str(scratch / "wide"), gigabytes], check=True)
     seconds, megabytes = convert(scratch / "wide")
-    print(f"{gigabytes} GB of weights {seconds:6.1f} s {megabytes:6.0f} MB")
+    error = error_on_litert(scratch / "wide.tflite", float(gigabytes))
+    print(f"{gigabytes} GB of weights {seconds:6.1f} s {megabytes:6.0f} MB; on LiteRT it is off by {error:.1e}")
 
 
 if __name__ == "__main__":
