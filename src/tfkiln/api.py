@@ -56,8 +56,9 @@ class Model:
             from tfkiln.runtime.building import FreshBuilds
             from tfkiln.runtime.executables import Options
 
-            module = self._core() if shrinking.is_wanted else self._module
-            shrinking.apply(module)
+            module = self._module
+            if shrinking.is_wanted:
+                module = shrinking.applied(module, self._core, backend if replicas == 1 else "xla", threads)
             options, optimise = Options(threads, replicas), not shrinking.is_wanted
             return FreshBuilds(
                 module, backend, options, self._instruments, fingerprint, optimise, allow_read=allow_read
@@ -106,10 +107,10 @@ class Model:
             module = gradient_module(self._module, of, wrt, signature, output_gradients)
         return Model(lambda: module)
 
-    def _core(self) -> Module:
+    def _core(self, form: Module | None = None) -> Module:
         from tfkiln import pipeline
 
-        return pipeline.to_core(self._module, self._instruments)
+        return pipeline.to_core(form or self._module, self._instruments)
 
     @functools.cached_property
     def _module(self) -> Module:

@@ -45,8 +45,11 @@ def export(
         keep_unknown = any(map(options.get, _KEEPING_UNKNOWN))
         early_passes = [assume_ranks] if target in _NEEDING_RANKS else []
         early_passes += [keep_lists_custom] if options.get("legalize_custom_tensor_list_ops") else []
-        module = pipeline.to_core(module, instruments, keep_unknown, before_lowering=early_passes)
-        shrinking.apply(module, int8_throughout=target == "tflite")
+
+        def to_core(form: Module) -> Module:
+            return pipeline.to_core(form, instruments, keep_unknown, before_lowering=early_passes)
+
+        module = shrinking.applied(module, to_core, target)
     elif shrinking.is_wanted:
         raise Error("quantising and memory budgets come after the tf stage. Write the core stage instead.")
     write(module, path)

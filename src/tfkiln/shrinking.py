@@ -1,6 +1,6 @@
 """What may be done to optimised core to make it smaller: quantising it, and fitting it in a memory budget."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -33,15 +33,25 @@ class Shrinking:
     def is_wanted(self) -> bool:
         return bool(self.quantize) or self.memory_budget is not None
 
-    def apply(self, module: Module, int8_throughout: bool = False) -> None:
-        """The result must not be optimised again."""
+    def applied(
+        self, source: Module, to_core: Callable[[Module], Module], target: str, threads: int | None = None
+    ) -> Module:
+        """`source` as core for a back end or a kind of file. The result must not be optimised again."""
+
+        def quantised(form: Module) -> Module:
+            module = to_core(form)
+            self._quantise(module, int8_throughout=target == "tflite")
+            return module
+
+        if self.memory_budget is None:
+            return quantised(source)
+        from tfkiln.budgeting import Budget
+
+        return Budget(self.memory_budget, self.bounds, target, threads).fit(source, quantised)
+
+    def _quantise(self, module: Module, int8_throughout: bool) -> None:
         if self.quantize:
             from tfkiln.runtime.quantisation import quantise
 
             how: dict[str, Any] = {"integer_only": self.integer_only, "io_type": self.io_type}
             quantise(module, self.quantize, self.calibration, throughout=int8_throughout, **how)
-        if self.memory_budget is not None:
-            from tfkiln.transforms.rematerialise import fit_memory
-
-            for signature in module.signatures.values():
-                fit_memory(module.functions[signature.function], self.memory_budget, self.bounds)

@@ -32,7 +32,9 @@ PIPELINES = {
     "map and batch": lambda d, _: d.apply(tf.data.experimental.map_and_batch(lambda v: v * v, 3)),
     "parallel batch": lambda d, _: d.batch(2, True, 2).concatenate(Dataset.range(0).batch(2, True)),
     "buckets": lambda d, _: d.map(tf.range).bucket_by_sequence_length(tf.size, [2, 4], [2, 1, 2]),
-    "choices": lambda d, _: Dataset.choose_from_datasets([d, Dataset.range(2)], d.map(lambda v: v % 2).repeat(3), False),
+    "choices": lambda d, _: Dataset.choose_from_datasets(
+        [d, Dataset.range(2)], d.map(lambda v: v % 2).repeat(3), False
+    ),
     "samples": lambda d, _: Dataset.sample_from_datasets([d, Dataset.range(10, 14)], [0.7, 0.3], seed=3),
     "random": lambda *_: Dataset.random(4).take(3).concatenate(Dataset.random(4, True).take(2).repeat(2)),
     "declared size": lambda d, _: d.filter(lambda v: v < 4).take(1).apply(tf.data.experimental.assert_cardinality(1)),

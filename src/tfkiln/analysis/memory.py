@@ -7,6 +7,9 @@ from tfkiln.analysis.liveness import last_uses
 from tfkiln.ir import Block, Op, Value
 from tfkiln.ir.dims import evaluate
 
+ORDERED = "ordered"
+"""The attribute of a function whose ops must run in their order, since a memory budget counts on it."""
+
 
 def bytes_of(value: Value, sizes: Mapping[str, int]) -> int:
     """A size that `sizes` does not give counts as 1. Constants are weights, and count as nothing."""
@@ -24,8 +27,12 @@ def memory_profile(block: Block, sizes: Mapping[str, int]) -> dict[Op, int]:
     if block.op is None:  # A function's arguments are its caller's to free.
         dying = {op: [value for value in values if value.op] for op, values in dying.items()}
     for op in block:
-        nested = max((max(memory_profile(inner, sizes).values()) for inner in op.blocks), default=0)
+        nested = max((peak_bytes(inner, sizes) for inner in op.blocks), default=0)
         made = sum(bytes_of(value, sizes) for value in op.results)
         profile[op] = live + max(made, nested)
         live += made - sum(bytes_of(value, sizes) for value in dying[op])
     return profile
+
+
+def peak_bytes(block: Block, sizes: Mapping[str, int]) -> int:
+    return max(memory_profile(block, sizes).values())

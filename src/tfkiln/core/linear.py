@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,23 @@ import numpy as np
 from tfkiln.core import windows
 from tfkiln.core.definitions import define
 from tfkiln.core.elementwise import broadcast_shapes
-from tfkiln.core.layout import broadcast_to, conform, dilate, pad, reshape, reverse, transpose, with_dim
+from tfkiln.core.layout import (
+    broadcast_to,
+    conform,
+    dilate,
+    pad,
+    pad_along,
+    reshape,
+    reverse,
+    slice_along,
+    transpose,
+    with_dim,
+)
 from tfkiln.core.tensor import Tensor
 from tfkiln.core.windows import Padding
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, Dim, Shape, TensorType
-from tfkiln.ir.dims import max_dim
+from tfkiln.ir.dims import ceil_div, max_dim, product
 from tfkiln.ir.dtypes import BF16, F16, dtype_of
 
 
@@ -101,20 +113,45 @@ def _expand_conv_transpose(
     dilations: Sequence[int],
     groups: int,
 ) -> Tensor:
-    count = len(strides)
-    *window, depth, outputs = kernel.shape
-    for axis, stride in enumerate(strides, 1):
-        x = dilate(x, axis, stride)
-    # Pad for the full correlation, then keep the positions that were not padding on the way forwards.
-    spans, lows = windows.dilated(window, dilations), [low for low, _ in padding]
-    wanted = [low + size + span - 1 for low, size, span in zip(lows, spatial, spans, strict=True)]
-    highs = [max_dim(end - span + 1 - size, 0) for end, span, size in zip(wanted, spans, x.shape[1:-1], strict=True)]
-    x = pad(x, [(0, 0), *((span - 1, high) for span, high in zip(spans, highs, strict=True)), (0, 0)])
-    x = x[(slice(None), *map(slice, lows, wanted))]
-    grouped = reshape(reverse(kernel, range(count)), (*window, depth, groups, outputs // groups))
-    swapped = transpose(grouped, (*range(count), count + 2, count + 1, count))
-    kernel = reshape(swapped, (*window, outputs // groups, groups * depth))
-    return conv(x, kernel, [1] * count, ((0, 0),) * count, dilations, groups)
+    """One convolution at the small size gives each phase of the stride channels of its own, which then interleave."""
+    count, depth = len(strides), kernel.shape[-2]
+    gaps = [gap if stride == 1 else 1 for gap, stride in zip(dilations, strides, strict=True)]
+    for axis in (axis for axis in range(count) if gaps[axis] != dilations[axis]):
+        kernel = dilate(kernel, axis, dilations[axis])
+    phases = [
+        min(size, stride) if isinstance(size, int) else stride
+        for size, stride in zip(kernel.shape, strides, strict=False)
+    ]
+    kernel = _by_phase(kernel, phases, groups)
+    full = tuple((span - 1, span - 1) for span in windows.dilated(kernel.shape[:count], gaps))
+    x = conv(x, kernel, [1] * count, full, gaps, groups)
+    for axis, (size, stride, (low, _)) in enumerate(zip(spatial, strides, padding, strict=True), 1):
+        x = _interleaved(x, axis, phases[axis - 1], product(phases[axis:]) * depth, stride, groups)
+        x = slice_along(pad_along(x, axis, 0, max_dim(low + size - x.shape[axis], 0)), axis, low, size)
+    return x
+
+
+def _by_phase(kernel: Tensor, phases: Sequence[int], groups: int) -> Tensor:
+    """The mirrored kernel, from outputs to (groups, *phases, inputs)."""
+    count, (*window, depth, outputs) = len(phases), kernel.shape
+    pairs = [(ceil_div(size, max(each, 1)), each) for size, each in zip(window, phases, strict=True)]
+    filled = pad(
+        kernel, [*((0, taps * each - size) for (taps, each), size in zip(pairs, window, strict=True)), (0, 0), (0, 0)]
+    )
+    split = reshape(filled, (*(size for pair in pairs for size in pair), depth, groups, outputs // groups))
+    end = 2 * count
+    moved = transpose(split, (*range(0, end, 2), end + 2, end + 1, *range(1, end, 2), end))
+    merged = reshape(moved, (*moved.shape[: count + 1], groups * math.prod(phases) * depth))
+    return reverse(merged, range(count))
+
+
+def _interleaved(x: Tensor, axis: int, phases: int, depth: Dim, stride: int, groups: int) -> Tensor:
+    """Move the phases of channels (groups, phases, depth) to `axis`. Those that the window does not reach are zeros."""
+    if stride == 1:
+        return x
+    split = reshape(x, (product(x.shape[: axis + 1]), product(x.shape[axis + 1 : -1]) * groups, phases, depth))
+    spread = pad_along(transpose(split, (0, 2, 1, 3)), 1, 0, stride - phases)
+    return reshape(spread, (*with_dim(x.shape, axis, x.shape[axis] * stride)[:-1], groups * depth))
 
 
 def _conv_transpose_type(x: TensorType, kernel: TensorType, spatial: Shape, groups: int, **_: Any) -> TensorType:

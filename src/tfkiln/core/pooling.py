@@ -1,18 +1,20 @@
 """Pools over (batch, *spatial, channels). Padding takes no part in a maximum or in an average."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any, Literal
 
 from tfkiln.core import windows
 from tfkiln.core.builder import Builder
 from tfkiln.core.definitions import define
-from tfkiln.core.elementwise import maximum
-from tfkiln.core.layout import pad
+from tfkiln.core.elementwise import equal, maximum
+from tfkiln.core.layout import pad, pad_along, reshape, slice_along, stack, with_dim
 from tfkiln.core.linear import conv
 from tfkiln.core.tensor import Tensor
 from tfkiln.core.windows import Padding
-from tfkiln.ir import TensorType
+from tfkiln.ir import Dim, Shape, TensorType
+from tfkiln.ir.dims import ceil_div
 
 
 def _pool_type(x: TensorType, window: Sequence[int], strides: Sequence[int], padding: Padding) -> TensorType:
@@ -29,14 +31,57 @@ def window_views(
     return (padded[index] for _, index in windows.taps(window, strides, [1] * len(window), spatial))
 
 
+def first_holders(views: Iterable[Tensor], best: Tensor) -> list[Tensor]:
+    """For each view, where it is the first to hold `best`."""
+    holders, taken = [], None
+    for view in views:
+        holds = equal(view, best)
+        holders.append(holds & ~taken if taken else holds)
+        taken = holds | taken if taken else holds
+    return holders
+
+
+def overlap_add(
+    pieces: Sequence[Tensor],
+    spatial: Shape,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int] | None = None,
+) -> Tensor:
+    """The transpose of taking the views of an input of size `spatial`."""
+    axes = zip(itertools.count(1), spatial, window, strides, padding, dilations or itertools.repeat(1), strict=False)
+    for axis, size, span, stride, (low, high), gap in reversed(list(axes)):
+        cells, lines = ceil_div(low + size + high, stride), range(0, len(pieces), span)
+        padded = (_overlap_along(axis, pieces[at : at + span], cells, stride, gap) for at in lines)
+        pieces = [slice_along(whole, axis, low, size) for whole in padded]
+    return pieces[0]
+
+
+def _overlap_along(axis: int, pieces: Sequence[Tensor], cells: Dim, stride: int, gap: int) -> Tensor:
+    """Pieces that land on the same phase of the stride are added at the small size, then the phases interleave."""
+    phases: list[list[Tensor]] = [[] for _ in range(stride)]
+    for position, piece in enumerate(pieces):
+        shift, phase = divmod(position * gap, stride)
+        phases[phase].append(pad_along(piece, axis, shift, cells - shift - piece.shape[axis]))
+    zeros = pieces[0].builder.zeros(phases[0][0].shape, pieces[0].dtype)
+    sums = [reduce(Tensor.__add__, phase or [zeros]) for phase in phases]
+    return reshape(stack(sums, axis + 1), with_dim(zeros.shape, axis, cells * stride))
+
+
+def window_counts(x: Tensor, window: Sequence[int], strides: Sequence[int], padding: Padding) -> Tensor:
+    """How many elements of each window are not padding."""
+    present = x.builder.full((1, *x.shape[1:-1], 1), 1, x.dtype)
+    return conv(present, x.builder.full((*window, 1, 1), 1, x.dtype), strides, padding)
+
+
 def _expand_max_pool(_: Builder, x: Tensor, **geometry: Any) -> Tensor:
     return reduce(maximum, window_views(x, x.dtype.lowest, **geometry))
 
 
 def _expand_avg_pool(b: Builder, x: Tensor, window: Sequence[int], strides: Sequence[int], padding: Padding) -> Tensor:
     total = reduce(Tensor.__add__, window_views(x, 0, window, strides, padding))
-    present = b.full((1, *x.shape[1:-1], 1), 1, x.dtype)
-    return total / conv(present, b.full((*window, 1, 1), 1, x.dtype), strides, padding)
+    return total / window_counts(x, window, strides, padding)
 
 
 define("max_pool", _pool_type, expand=_expand_max_pool)

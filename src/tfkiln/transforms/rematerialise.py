@@ -1,60 +1,33 @@
-"""Keeps a function's live values within a budget, by reordering ops and then by computing some values twice.
+"""Lowers the peak of a function's live bytes, by reordering ops and by computing some values twice."""
 
-Only the function's own block is changed: a loop or a branch counts as one op, with the peak of what is inside it.
-"""
-
+import bisect
 import heapq
 import itertools
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from tfkiln.analysis.memory import bytes_of, memory_profile
-from tfkiln.errors import Error
-from tfkiln.ir import Block, Function, Op, Value
+from tfkiln.analysis.memory import bytes_of, peak_bytes
+from tfkiln.core import definition_of
+from tfkiln.core.indexing import IN_PLACE
+from tfkiln.ir import Block, Op, Value
 from tfkiln.ir.cloning import Cloner
-from tfkiln.ir.dependencies import is_pure, symbol_sources, values_used
-from tfkiln.ir.dims import product, substitute
-from tfkiln.transforms.dead_code import remove_dead_code
-
-_LONGEST_RECOMPUTATION = 16
+from tfkiln.ir.dependencies import is_pure, values_used
+from tfkiln.ir.dims import evaluate, product
 
 
-def fit_memory(function: Function, budget: int, bounds: Mapping[str, int]) -> None:
-    """Raises, with the lowest budget that would do, if this one cannot be met."""
-    named = [*symbol_sources(function.arguments), *(name for op in function.walk() for name in op.binds)]
-    if unbounded := [name for name in named if name not in bounds]:
-        if unbounded[0].startswith("_"):
-            raise Error("a size in this model depends on data, so its memory has no bound. Leave out the budget.")
-        raise Error(f"a memory budget needs a bound on each open size. Add --bound {unbounded[0]}=N, or use --shape.")
-    block = function.body
-    if _peak(block, bounds) > budget:
-        _reorder(block, bounds)
-    lowest = _peak(block, bounds)
-    for copy in range(1, len(block.ops())):
-        profile = memory_profile(block, bounds)
-        peak = max(profile, key=profile.__getitem__)
-        lowest = min(lowest, profile[peak])
-        if lowest <= budget or not _evict_one(block, peak, bounds, copy):
-            break
-        remove_dead_code(function)
-    if lowest > budget:
-        raise Error(f"this model cannot fit in {budget} bytes. The lowest budget that can be met is {lowest}.")
-
-
-def _peak(block: Block, sizes: Mapping[str, int]) -> int:
-    return max(memory_profile(block, sizes).values())
-
-
-def _reorder(block: Block, sizes: Mapping[str, int]) -> None:
+def reorder(block: Block, sizes: Mapping[str, int]) -> bool:
     """Run first whichever ready op frees more than it takes. The old order stays unless that lowers the peak."""
-    original, before = block.ops(), _peak(block, sizes)
-    stretches = [list(ops) for _, ops in itertools.groupby(original, lambda op: is_pure(op) and not op.binds)]
-    for stretch in stretches:
-        for op in _scheduled(stretch, sizes) if is_pure(stretch[0]) and not stretch[0].binds else stretch:
+    original, before = block.ops(), peak_bytes(block, sizes)
+    stretches = [(key, list(ops)) for key, ops in itertools.groupby(original, lambda op: is_pure(op) and not op.binds)]
+    for is_movable, stretch in stretches:
+        for op in _scheduled(stretch, sizes) if is_movable else stretch:
             block.insert(op)
-    if _peak(block, sizes) >= before:
-        for op in original:
-            block.insert(op)
+    if peak_bytes(block, sizes) < before:
+        return True
+    for op in original:
+        block.insert(op)
+    return False
 
 
 def _scheduled(ops: list[Op], sizes: Mapping[str, int]) -> list[Op]:
@@ -81,46 +54,105 @@ def _scheduled(ops: list[Op], sizes: Mapping[str, int]) -> list[Op]:
     return list(done)
 
 
-def _evict_one(block: Block, peak: Op, sizes: Mapping[str, int], copy: int) -> bool:
-    """Of the values that only wait while `peak` runs, recompute the one that frees the most for the least work."""
-    ops = block.ops()
-    places, now = {op: place for place, op in enumerate(ops)}, ops.index(peak)
-    uses: dict[Value, list[int]] = {}
-    for place, op in enumerate(ops):
-        for value in values_used(op):
-            uses.setdefault(value, []).append(place)
-    best: tuple[float, Value, int, list[Op]] | None = None
-    for value, used in uses.items():
-        if value.op is None or places[value.op] >= now or used[-1] < now or now in used:
-            continue
-        needed_at = min(place for place in used if place > now)
-        if (freed := bytes_of(value, sizes)) and (recipe := _recipe(value.op, needed_at, uses, sizes)):
-            gain = freed / sum(_work(op, sizes) for op in recipe)
-            if best is None or gain > best[0]:
-                best = gain, value, needed_at, sorted(recipe, key=places.__getitem__)
-    if best is None:
-        return False
-    _, value, needed_at, steps = best
-    cloner = Cloner()
-    for op in steps:
-        block.insert(cloner.op(op), ops[needed_at]).location = replace(op.location, copy=copy)
-    for op in ops[needed_at:]:
-        for inner in op.walk():
-            inner.replace_operand(value, cloner[value])
-    return True
+def recompute(block: Block, goal: int, sizes: Mapping[str, int]) -> None:
+    """Keep the live bytes within `goal` wherever dropping values, and computing them again later, can do that."""
+    _Run(block, goal, sizes).go()
 
 
-def _recipe(root: Op, at: int, uses: Mapping[Value, list[int]], sizes: Mapping[str, int]) -> set[Op] | None:
-    """The ops to repeat so that `root` can run at place `at` from values that are live there anyway."""
-    recipe, pending = set[Op](), [root]
-    while pending:
-        op = pending.pop()
-        if op.regions or op.binds or not is_pure(op) or len(recipe) > _LONGEST_RECOMPUTATION:
-            return None
-        recipe.add(op)
-        gone = [value for value in op.operands if uses[value][-1] < at and bytes_of(value, sizes)]
-        pending += [value.op for value in gone if value.op and value.op not in recipe]
-    return recipe
+class _Run:
+    """Goes through a block as if running it with `goal` bytes of memory.
+
+    When an op has no room, the value to drop is the one that frees the most, for the longest, for the least work. It is
+    made again, with whatever else that takes, just before it is next used. Values go by their first incarnation.
+    """
+
+    def __init__(self, block: Block, goal: int, sizes: Mapping[str, int]) -> None:
+        self.block, self.sizes, self.ops = block, sizes, block.ops()
+        self.room = goal - sum(bytes_of(argument, sizes) for argument in block.arguments)
+        self.places = {op: place for place, op in enumerate(self.ops)}
+        self.bytes = {value: size for op in self.ops for value in op.results if (size := bytes_of(value, sizes))}
+        self.needs = {op: [value for value in values_used(op) if value in self.bytes] for op in self.ops}
+        self.operands = {op: op.operands for op in self.ops}
+        self.work = {op: _work(op, sizes) for op in self.ops if not (op.regions or op.binds) and is_pure(op)}
+        """For the ops that may be repeated."""
+        self.uses: dict[Value, list[int]] = {value: [] for value in self.bytes}
+        for place, op in enumerate(self.ops):
+            for value in self.needs[op]:
+                self.uses[value].append(place)
+        self.held: dict[Value, Value] = {}
+        """The latest incarnation of each value that is in memory."""
+
+    def go(self) -> None:
+        for place, op in enumerate(self.ops):
+            recipe = self._recipe(self.needs[op], lambda value: value in self.held)
+            assert recipe is not None
+            steps = [*sorted(recipe, key=self.places.__getitem__), op]
+            awaited = Counter(value for step in steps for value in self.needs[step])
+            for step in steps:
+                self._make_room(step, place, awaited)
+                self._run(step, op)
+                awaited -= Counter(self.needs[step])
+                for value in (*self.needs[step], *step.results):
+                    if value in self.held and value not in awaited and self._next_use(value, place) is None:
+                        del self.held[value]
+
+    def _run(self, step: Op, before: Op) -> None:
+        run = step
+        if step is not before:
+            run = self.block.insert(Cloner().op(step), before)
+            run.set_operands(self.operands[step])
+            run.location = replace(step.location, copy=self.places[before])
+        for value in self.needs[step]:
+            for inner in run.walk():
+                inner.replace_operand(value, self.held[value])
+        self.held |= {old: new for old, new in zip(step.results, run.results, strict=True) if old in self.bytes}
+
+    def _make_room(self, op: Op, now: int, awaited: Counter[Value]) -> None:
+        inside = max((peak_bytes(block, self.sizes) for block in op.blocks), default=0)
+        needed = max(inside, sum(self.bytes.get(result, 0) for result in op.results))
+        if _can_overwrite(op):
+            dying = (value for value in self.needs[op] if awaited[value] == 1 and not self._lasts(value, now + 1))
+            needed -= max(map(self.bytes.__getitem__, dying), default=0)
+        while (left := self.room - sum(map(self.bytes.__getitem__, self.held))) < needed:
+            gains = {value: gain for value in self.held if value not in awaited and (gain := self._gain(value, now))}
+            if not gains:
+                for block in op.blocks:
+                    recompute(block, left, self.sizes)
+                return
+            del self.held[max(gains, key=gains.__getitem__)]
+
+    def _gain(self, value: Value, now: int) -> float:
+        then = self._next_use(value, now)
+        assert then is not None
+        recipe = self._recipe(
+            [value], lambda other: other is not value and other in self.held and self._lasts(other, then)
+        )
+        return 0 if recipe is None else self.bytes[value] * (then - now) / sum(map(self.work.__getitem__, recipe))
+
+    def _lasts(self, value: Value, until: int) -> bool:
+        return self._next_use(value, until - 1) is not None
+
+    def _next_use(self, value: Value, after: int) -> int | None:
+        uses = self.uses[value]
+        return uses[index] if (index := bisect.bisect(uses, after)) < len(uses) else None
+
+    def _recipe(self, wanted: Iterable[Value], is_at_hand: Callable[[Value], bool]) -> set[Op] | None:
+        """The ops to repeat for the `wanted` values; None if one of them may not be."""
+        recipe, pending = set[Op](), list(wanted)
+        while pending:
+            value = pending.pop()
+            if value.op not in recipe and not is_at_hand(value):
+                if value.op not in self.work:
+                    return None
+                recipe.add(value.op)
+                pending += self.needs[value.op]
+        return recipe
+
+
+def _can_overwrite(op: Op) -> bool:
+    """Whether targets mostly fuse `op` or do it in place, so that it has the room of an operand that dies with it."""
+    definition = definition_of(op)
+    return op.kind == "reshape" or op.name in IN_PLACE or bool(definition and definition.elementwise)
 
 
 def _work(op: Op, sizes: Mapping[str, int]) -> int:
@@ -130,6 +162,4 @@ def _work(op: Op, sizes: Mapping[str, int]) -> int:
         return moved + 1
     result, weights = op.result.type.shape, op.operands[1].type.shape
     per_column = product(weights[-2:] if op.kind == "matmul" else weights)
-    multiplications = substitute(product(result[:-1]) * per_column, sizes)
-    assert isinstance(multiplications, int)
-    return moved + multiplications // 8 + 1
+    return moved + evaluate(product(result[:-1]) * per_column, sizes) // 8 + 1

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfkiln.backends.native.compiler import compile_function, profile_function
+    from tfkiln.backends.native.footprint import arena_bytes, workspace_bytes
     from tfkiln.backends.native.library.writer import write_library
     from tfkiln.backends.native.stages import accepts
     from tfkiln.backends.native.toolchain import NO_COMPILER, find_compiler
@@ -17,18 +18,22 @@ if TYPE_CHECKING:
 __all__ = [
     "NO_COMPILER",
     "accepts",
+    "arena_bytes",
     "compile_function",
     "find_compiler",
     "profile_function",
+    "workspace_bytes",
     "write_library",
 ]
 
 _HOMES = {
     "NO_COMPILER": "toolchain",
     "accepts": "stages",
+    "arena_bytes": "footprint",
     "compile_function": "compiler",
     "find_compiler": "toolchain",
     "profile_function": "compiler",
+    "workspace_bytes": "footprint",
     "write_library": "library.writer",
 }
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor, windows
+from tfkiln.core.pooling import first_holders, overlap_add
 from tfkiln.ir import DType, Op, Shape
-from tfkiln.ir.dims import ceil_div, product
+from tfkiln.ir.dims import product
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.geometry import Geometry
 from tfkiln.tf.lowerings.operands import check_indices, expect, fixed, ranked, static_ints
@@ -53,35 +54,13 @@ class _Sliding:
 
     def overlap_add(self, pieces: Sequence[Tensor]) -> Tensor:
         """The transpose of `views`, in the op's own layout."""
-        for axis in range(len(self.window), 0, -1):
-            size = self.window[axis - 1]
-            pieces = [self._overlap_along(axis, pieces[at : at + size]) for at in range(0, len(pieces), size)]
-        return self.geometry.layout.leave(pieces[0])
-
-    def _overlap_along(self, axis: int, pieces: Sequence[Tensor]) -> Tensor:
-        """Pieces that land on the same phase of the stride are added at the small size, then the phases interleave."""
-        stride, gap = self.geometry.strides[axis - 1], self.geometry.dilations[axis - 1]
-        (low, high), size, count = self.padding[axis - 1], self.shape[axis], pieces[0].shape[axis]
-        cells = ceil_div(low + size + high, stride)
-        phases: list[list[Tensor]] = [[] for _ in range(stride)]
-        for position, piece in enumerate(pieces):
-            shift, phase = divmod(position * gap, stride)
-            phases[phase].append(core.pad_along(piece, axis, shift, cells - shift - count))
-        zeros = pieces[0].builder.zeros(phases[0][0].shape, pieces[0].dtype)
-        sums = [functools.reduce(Tensor.__add__, phase or [zeros]) for phase in phases]
-        whole = core.reshape(core.stack(sums, axis + 1), core.with_dim(zeros.shape, axis, cells * stride))
-        return core.slice_along(whole, axis, low, size)
+        geometry = self.geometry
+        whole = overlap_add(pieces, self.shape[1:-1], self.window, geometry.strides, self.padding, geometry.dilations)
+        return geometry.layout.leave(whole)
 
 
 def _winners(views: Sequence[Tensor]) -> list[Tensor]:
-    """For each view, where it is the first to hold the maximum."""
-    best = functools.reduce(core.maximum, views)
-    winners, taken = [], None
-    for view in views:
-        holds = core.equal(view, best)
-        winners.append(holds & ~taken if taken else holds)
-        taken = holds | taken if taken else holds
-    return winners
+    return first_holders(views, functools.reduce(core.maximum, views))
 
 
 def _pick(winners: Sequence[Tensor], views: Sequence[Tensor]) -> Tensor:

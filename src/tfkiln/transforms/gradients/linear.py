@@ -1,8 +1,12 @@
-"""Gradients of products, convolutions and factorisations."""
+"""Gradients of products, convolutions, pools and factorisations."""
+
+import math
 
 from tfkiln import core
 from tfkiln.core import Tensor, conj, matmul, select
 from tfkiln.core.kernel_gradient import kernel_gradient
+from tfkiln.core.pooling import first_holders, overlap_add, window_counts, window_views
+from tfkiln.core.tensor import Operand
 from tfkiln.core.triangular import triangular_solve
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir.dims import product
@@ -31,10 +35,20 @@ def _transposed(x: Tensor) -> Tensor:
 
 @rule("conv")
 def of_convolution(s: Step, x: Tensor, kernel: Tensor) -> Gradients:
+    g, scales = _without_channel_scales(s.g)
     return [
-        lambda: core.conv_transpose(s.g, kernel, x.shape[1:-1], **s.attrs),
-        lambda: kernel_gradient(x, s.g, _window(kernel), **s.attrs),
+        lambda: core.conv_transpose(g, kernel * scales, x.shape[1:-1], **s.attrs),
+        lambda: kernel_gradient(x, g, _window(kernel), **s.attrs) * scales,
     ]
+
+
+def _without_channel_scales(g: Tensor) -> tuple[Tensor, Operand]:
+    """A batch normalisation's scales cost less on the kernel than on one more tensor of the layer's size."""
+    if product_op := g.producer("mul"):
+        whole, scales = g.builder.operands(product_op)
+        if whole.shape == g.shape and scales.rank and scales.size == scales.shape[-1]:
+            return whole, core.flatten(scales)
+    return g, 1
 
 
 @rule("conv_transpose")
@@ -48,6 +62,23 @@ def _window(kernel: Tensor) -> list[int]:
     if len(window) < kernel.rank - 2:
         raise UnsupportedError("the gradient of a kernel needs its window's size.", "Fix it with --shape.")
     return window
+
+
+@rule("max_pool")
+def of_max_pool(s: Step, x: Tensor) -> Gradients:
+    """That of the expansion would hold a tensor of the input's size for each position in the window."""
+
+    def spread() -> Tensor:
+        holders = first_holders(window_views(x, x.dtype.lowest, **s.attrs), s.y)
+        return overlap_add([select(holds, s.g, 0) for holds in holders], x.shape[1:-1], **s.attrs)
+
+    return [spread]
+
+
+@rule("avg_pool")
+def of_average_pool(s: Step, x: Tensor) -> Gradients:
+    taps = math.prod(s.attrs["window"])
+    return [lambda: overlap_add([s.g / window_counts(x, **s.attrs)] * taps, x.shape[1:-1], **s.attrs)]
 
 
 def _triangle(x: Tensor, lower: bool) -> Tensor:

@@ -101,8 +101,9 @@ KILN_API kiln_status kiln_begin(kiln_context *context, int64_t scratch_floats, k
 
 static __attribute__((noinline)) kiln_status enlarge_slot(kiln_context *context, kiln_slot *slot, int64_t bytes,
                                                           int64_t kept) {
-    /* Growing by at least half keeps the copying of a list that grows row by row linear. */
-    const int64_t wanted = kiln_size_max(bytes, slot->capacity + slot->capacity / 2);
+    /* Growing by at least half keeps the copying of a list that grows row by row linear. Any other slot gets just
+     * what it asks for, which a memory budget counts on. */
+    const int64_t wanted = kept ? kiln_size_max(bytes, slot->capacity + slot->capacity / 2) : bytes;
     const int64_t capacity = (wanted + KILN_CACHE_LINE - 1) / KILN_CACHE_LINE * KILN_CACHE_LINE;
     pthread_mutex_lock(&context->lock);
     kiln_slot larger = carve_slot(context, capacity);

@@ -4,10 +4,12 @@ from tfkiln.backends.native.tuned.attention import select_attention, select_matm
 from tfkiln.backends.native.tuned.convolutions import select_layers, select_pool
 from tfkiln.backends.native.tuned.plan import Plan
 from tfkiln.backends.native.tuned.rows import select_layer_norm, select_mean, select_softmax
+from tfkiln.backends.native.tuned.varying_layers import select_varying_convolution
 from tfkiln.ir import Function
 
 _ONE_BY_ONE = {
     "core.avg_pool": select_pool,
+    "core.conv": select_varying_convolution,
     "core.matmul": select_matmul,
     "core.max_pool": select_pool,
     "core.mean": select_mean,

@@ -1,0 +1,35 @@
+"""How much memory generated code works in, with every size at its bound."""
+
+from collections.abc import Mapping, Sequence
+
+from tfkiln.analysis.bounds import Bounds
+from tfkiln.backends.native.library.blockers import library_blockers
+from tfkiln.backends.native.library.contents import compile_module
+from tfkiln.backends.native.lowering.memory import stored_bytes
+from tfkiln.errors import BlockedError
+from tfkiln.ir import Function, Module, Signature
+from tfkiln.ir.cloning import clone_module
+from tfkiln.transforms.randomness import seed_randomness
+
+
+def workspace_bytes(module: Module, given: Mapping[str, int]) -> int:
+    """Of a C library with one thread: the figure that --static-memory puts in its header."""
+    module = clone_module(module)
+    for function in module.functions.values():
+        seed_randomness(function)
+    if blockers := library_blockers(module):
+        raise BlockedError("becoming a C library", blockers)
+    contents = compile_module(module, given)
+    return contents.fixed_bytes + contents.capacities[0]
+
+
+def arena_bytes(function: Function, inputs: Sequence[str], given: Mapping[str, int], threads: int) -> int:
+    """Of a function that runs in this process. `inputs` name its first arguments."""
+    names = (*inputs, *(f"argument {place}" for place in range(len(inputs), len(function.arguments))))
+    signature = Signature(function.name, names, tuple(f"result {place}" for place in range(len(function.results))))
+    bounds = Bounds(function, names, given)
+    known = {name: bound for name, bound in given.items() if name in bounds.names}
+    scratch, *slots = compile_module(Module({function.name: function}, {"main": signature}), known).capacities
+    # A list that had no room reserved grows by half at a time.
+    spare = sum(bounds.largest(stored_bytes(op.result)) / 2 for op in function.walk() if op.name == "core.grow")
+    return scratch * threads + sum(slots) + int(spare)
