@@ -105,6 +105,19 @@ def test_a_size_that_a_loop_might_change_but_does_not(compiled_texts):
     assert run.call(normal(1), normal(3), np.array(0, np.int32))[0].shape == (1,)
 
 
+def test_what_follows_a_product_in_a_loop_keeps_its_extremes():
+    def program(b, x):
+        def step(i, *_):
+            y = core.matmul(x + i.astype(F32), b.constant(np.eye(128, dtype=np.float32)))
+            return [core.maximum(y, 0), core.minimum(y, 6), core.tanh(y), core.exp(y), core.logistic(y), core.log(y)]
+
+        return core.for_loop(b, count, step, [x] * 6)
+
+    x, count = normal(32, 128), 2
+    x[:7] = np.float32([np.nan, np.inf, -np.inf, 1e30, -1e30, 100, -100])[:, None]
+    same_as_reference(program, x, open_axes=False)
+
+
 def test_a_start_from_data_does_not_recompile(compiled_texts):
     starts = [(normal(9), np.int32(start)) for start in range(6)]
     same_as_reference(lambda b, x, at: core.dynamic_slice(x, [at], [3]) * 2, *starts[0], also=starts)

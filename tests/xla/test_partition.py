@@ -1,19 +1,23 @@
 """What is compiled and what stays on the host, for both compiling back ends."""
 
-import tracemalloc
+import graphlib
 
+import clustering
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.core_programs import assert_same, executable, same_as_reference, traced
 from support.core_semantics import normal
+from support.paths import SHARED
 
 from tfkiln import Error, core
 from tfkiln.backends import native
 from tfkiln.backends.reference import Interpreter
 from tfkiln.ir import Location, TensorType
 from tfkiln.ir.cloning import clone_function
+from tfkiln.ir.dependencies import values_used
 from tfkiln.ir.dtypes import F32, I32
 from tfkiln.ir.verifier import verify_function
 from tfkiln.runtime import executables
@@ -145,15 +149,35 @@ def test_a_loop_on_the_host_does_not_copy_its_buffer():
 
 
 @pytest.mark.slow
-def test_memory_stays_bounded_over_many_lengths():
-    run = executable(lambda b, x: core.tanh(x) * 2, normal(1))
-    tracemalloc.start()
-    used = []
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_a_thousand_lengths(backend, monkeypatch, tmp_path):
+    """`auto` compiles once, and `xla` drops old executables, 600 of which would take over 150 MB.
+
+    JAX notes each new shape in caches of its own, which end at 4,096 entries.
+    """
+
+    def program(b, x):
+        return core.tanh(core.matmul(x, b.constant(normal(40, 40))))
+
+    monkeypatch.setenv("TFKILN_CACHE", str(tmp_path))
+    compiled, compile_function = [], native.compile_function
+    monkeypatch.setattr(native, "compile_function", lambda *args: compiled.append(args) or compile_function(*args))
+    run, megabytes = executable(program, normal(1, 40), backend=backend), []
     for length in range(1, 1001):
-        run.call(np.ones(length, np.float32))
-        used.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert used[-1] < 1.5 * max(used[:400])
+        run.call(np.ones((length, 40), np.float32))
+        megabytes.append(psutil.Process().memory_info().rss >> 20)
+    assert len(compiled) == (backend == "auto")
+    assert megabytes[-1] - megabytes[400] < (2 if backend == "auto" else 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(SHARED.glob("mlir/graphs/*.pbtxt")), ids=lambda path: path.stem)
+def test_the_clusters_of_a_training_graph_form_no_cycle(path):
+    function = clustering.whole_graph(path)
+    assert clustering.CUTS["no conv"](function).clusters
+    producers = {op: [value.op for value in values_used(op) if value.op] for op in function.body}
+    graphlib.TopologicalSorter(producers).prepare()
+    verify_function(function)
 
 
 @pytest.mark.parametrize(("has_jax", "expected"), [(True, "xla"), (False, "reference")])

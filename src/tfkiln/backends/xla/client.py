@@ -5,6 +5,7 @@ import hashlib
 import pickle
 import platform
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -22,25 +23,36 @@ from tfkiln.ir import Array, TensorType
 from tfkiln.ir.attributes import attribute_key
 
 _MOST_BYTES_ON_DISK = 1 << 30
-_CPU_OPTIONS = {
+CPU_OPTIONS = {
     "xla_cpu_enable_fast_min_max": False,  # Which would lose NaNs.
     "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen runs convolutional networks twice as fast as YNNPACK does.
 }
+_RECURRENT_CPU_OPTIONS = CPU_OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 
 _module_call = Primitive("tfkiln_module")
 _module_call.multiple_results = True
 
 
-def _result_shapes(*_: Any, results: Sequence[TensorType], **__: Any) -> list[Any]:
-    return [jax.core.ShapedArray(type.shape, type.dtype.numpy) for type in results]
+@dataclass(eq=False)
+class _Module:
+    """JAX's caches hold on to a primitive's parameters, so this is emptied once it has been lowered."""
+
+    text: str
+    results: Sequence[TensorType]
+    callbacks: Sequence[Callable[..., Any]]
 
 
-def _merge_module(context: Any, *operands: Any, text: str, callbacks: Sequence[Any], **_: Any) -> Any:
-    outer, module = context.module_context, ir.Module.parse(text)
-    for callback in callbacks:
+def _result_shapes(*_: Any, module: _Module) -> list[Any]:
+    return [jax.core.ShapedArray(type.shape, type.dtype.numpy) for type in module.results]
+
+
+def _merge_module(context: Any, *operands: Any, module: _Module) -> Any:
+    outer, parsed = context.module_context, ir.Module.parse(module.text)
+    for callback in module.callbacks:
         outer.add_host_callback(callback)
-    types = ir.SymbolTable(module.operation)["main"].type.results
-    name = mlir.merge_mlir_modules(outer.module, "model", module, outer.symbol_table)
+    module.text, module.results, module.callbacks = "", (), ()
+    types = ir.SymbolTable(parsed.operation)["main"].type.results
+    name = mlir.merge_mlir_modules(outer.module, "model", parsed, outer.symbol_table)
     return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), operands).results
 
 
@@ -72,23 +84,25 @@ class Devices:
         arguments: Sequence[TensorType],
         results: Sequence[TensorType],
         weights: Sequence[Any],
-        callbacks: Sequence[Callable[..., Any]],
+        callbacks: Sequence[Callable[..., Any]] = (),
+        is_recurrent: bool = False,
     ) -> Callable[..., list[Array]]:
         """The module's `main` takes `arguments`, of which `weights`, from `place`, are the last."""
+        options = (_RECURRENT_CPU_OPTIONS if is_recurrent else CPU_OPTIONS) if self.are_cpus else {}
         fed = [self._sharding(type.shape) for type in arguments[: len(arguments) - len(weights)]]
         shardings = [*fed, *[self._sharding()] * len(weights)]
 
         def main(*operands: Any) -> Any:
-            return _module_call.bind(*operands, text=text, results=tuple(results), callbacks=tuple(callbacks))
+            return _module_call.bind(*operands, module=_Module(text, results, callbacks))
 
         def build() -> Any:
             pairs = zip(arguments, shardings, strict=True)
             shapes = [jax.ShapeDtypeStruct(type.shape, type.dtype.numpy, sharding=where) for type, where in pairs]
             lowered = jax.jit(main, keep_unused=True, out_shardings=self._sharding()).lower(*shapes)
-            return lowered.compile(_CPU_OPTIONS if self.are_cpus else None)
+            return lowered.compile(options)
 
         with jax.enable_x64(True):
-            compiled = build() if self._mesh or callbacks else _through_disk(text, build)
+            compiled = build() if self._mesh or callbacks else _through_disk(text, options, build)
 
         def call(*arrays: Array) -> list[Array]:
             try:
@@ -129,10 +143,10 @@ def _spread(array: Array, sharding: Any) -> Any:
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def _through_disk(text: str, build: Callable[[], Any]) -> Any:
+def _through_disk(text: str, options: dict[str, Any], build: Callable[[], Any]) -> Any:
     """The cache is disposable: whatever goes wrong with it, compiling goes on."""
     device = jax.local_devices()[0]
-    made_for = jaxlib.__version__, jax.__version__, device.device_kind, device.id, _processor(), _CPU_OPTIONS
+    made_for = jaxlib.__version__, jax.__version__, device.device_kind, device.id, _processor(), options
     name = hashlib.sha256(f"{made_for}{text}".encode()).hexdigest()
     with contextlib.suppress(Exception):
         path = cache_folder("xla-1") / name

@@ -5,7 +5,7 @@ from functools import reduce
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor, windows
-from tfkiln.ir import Op
+from tfkiln.ir import Function, Op, Role
 from tfkiln.ir.dims import evaluate
 from tfkiln.ir.dtypes import BF16, F16, F32
 from tfkiln.rewrite.driver import Rules
@@ -13,6 +13,15 @@ from tfkiln.rewrite.driver import Rules
 CPU_FORMS = Rules()
 
 _MOST_TAPS = 128
+_FEWEST_ROWS_IN_A_BATCH = 8
+
+
+def multiplies_batches_in_a_loop(function: Function) -> bool:
+    """As a recurrent network does. YNNPACK is quicker there than Eigen, and nowhere else."""
+    looped = (op for loop in function.body if loop.role is Role.LOOP for op in loop.walk() if op.kind == "matmul")
+    return any(
+        math.prod(evaluate(dim, {}) for dim in op.result.type.shape[:-1]) >= _FEWEST_ROWS_IN_A_BATCH for op in looped
+    )
 
 
 @CPU_FORMS.on("conv")

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.backends.reference import Interpreter, Kernel
 from tfkiln.backends.xla import capacities, client
+from tfkiln.backends.xla.cpu_forms import multiplies_batches_in_a_loop
 from tfkiln.backends.xla.emitter import function_lines
 from tfkiln.backends.xla.host_calls import HostCalls
 from tfkiln.backends.xla.prepare import expand_composites, prepare, tidy
@@ -15,6 +16,7 @@ from tfkiln.backends.xla.status import checks_to_status
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, Function, Op, Role, Shape
 from tfkiln.ir.cloning import clone_function
+from tfkiln.tf.emitter import types_of
 
 Call: TypeAlias = Callable[..., Sequence[Array]]
 
@@ -66,12 +68,14 @@ class XlaFunction:
             return self._split()
         prepare(function, portable=False, on_cpu=self._devices.are_cpus)
         checks = checks_to_status(function)
-        arguments, results = ([value.type for value in values] for values in (function.arguments, function.results))
         host_calls = [op for op in checks if op.name == HOST_CALL]
         for index, op in enumerate(host_calls):
             op.attrs["callback"] = index
         text, callbacks = "".join(function_lines(function)), list(map(self._host.callback, host_calls))
-        call = self._devices.compile(text, arguments, results, self._weights, callbacks)
+        arguments, results = types_of(function.arguments), types_of(function.results)
+        call = self._devices.compile(
+            text, arguments, results, self._weights, callbacks, multiplies_batches_in_a_loop(function)
+        )
         return self._with_status(call) if checks else call
 
     def _with_status(self, call: Call) -> Call:
