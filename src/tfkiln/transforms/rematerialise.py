@@ -15,6 +15,9 @@ from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dependencies import is_pure, values_used
 from tfkiln.ir.dims import evaluate, product
 
+_NEGLIGIBLE = 1 / 16
+"""A value below this share of the mean size stays: a loss of four bytes is not worth running the model again."""
+
 
 def reorder(block: Block, sizes: Mapping[str, int]) -> bool:
     """Run first whichever ready op frees more than it takes. The old order stays unless that lowers the peak."""
@@ -114,7 +117,9 @@ class _Run:
             dying = (value for value in self.needs[op] if awaited[value] == 1 and not self._lasts(value, now + 1))
             needed -= max(map(self.bytes.__getitem__, dying), default=0)
         while (left := self.room - sum(map(self.bytes.__getitem__, self.held))) < needed:
-            gains = {value: gain for value in self.held if value not in awaited and (gain := self._gain(value, now))}
+            least = _NEGLIGIBLE * (self.room - left) / max(len(self.held), 1)
+            idle = (value for value in self.held if value not in awaited and self.bytes[value] >= least)
+            gains = {value: gain for value in idle if (gain := self._gain(value, now))}
             if not gains:
                 for block in op.blocks:
                     recompute(block, left, self.sizes)
