@@ -49,3 +49,71 @@ def test_int8_stays_int8_between_layers(path):
     written(path, "int8")
     layers = ["quantize", "conv_2d", "depthwise_conv_2d", "add", "mean", "fully_connected", "dequantize"]
     assert operators(path)[:7] == layers
+
+
+def first_layer(b, x):
+    return core.conv(x, b.constant(normal(3, 3, 16, 16) / 12), (1, 1), ((1, 1), (1, 1)))
+
+
+def upsample(b, x):
+    return core.conv_transpose(x, b.constant(normal(2, 2, 8, 16) / 4), (16, 16), (2, 2), ((0, 0), (0, 0))) + normal(8)
+
+
+BETWEEN_LAYERS = {
+    "transpose_conv": upsample,
+    "leaky_relu": lambda b, x: core.select(x > 0, x, x * 0.2),
+    "elu": lambda b, x: core.select(x < 0, core.expm1(x), x),
+    "relu": lambda b, x: core.maximum(x, 0) + x,
+    "minimum": lambda b, x: core.minimum(x, 1.5) - x * 2,
+    "mul": lambda b, x: -x,
+    "reduce_max": lambda b, x: core.reduce(x, "max", [1, 2]),
+    "sum": lambda b, x: core.reduce(x, "sum", [1]),
+    "log_softmax": lambda b, x: core.log_softmax(x),
+    "gather": lambda b, x: core.gather(x, b.constant(np.int32([5, 0, 2])), 1),
+}
+
+
+@pytest.mark.parametrize("kind", BETWEEN_LAYERS)
+def test_integer_kernels(path, tmp_path, kind):
+    module = module_of(lambda b, x: BETWEEN_LAYERS[kind](b, first_layer(b, x)), IMAGES, open_axes=False)
+    write_tflite(module, tmp_path / "float.tflite")
+    quantise(module, "int8", [{"x0": IMAGES}], integer_only=True)
+    write_tflite(module, path)
+    assert kind in operators(path)
+    assert operators(path).count("dequantize") == 1
+    assert decibels(runner(tmp_path / "float.tflite")(IMAGES), runner(path)(IMAGES)) > 28
+
+
+def test_words_to_a_class_in_integers(path):
+    table = normal(100, 32)
+
+    def classify(b, words):
+        return core.arg_reduce(core.matmul(core.gather(b.constant(table), words), b.constant(table.T)), "max", 1)
+
+    module = module_of(classify, WORDS, open_axes=False)
+    quantise(module, "int8", [{"x0": WORDS}], integer_only=True)
+    write_tflite(module, path)
+    assert "dequantize" not in operators(path)
+    np.testing.assert_array_equal(runner(path)(WORDS)[0], WORDS)
+
+
+@pytest.mark.parametrize("guard", [lambda x: x + 1e-6, lambda x: core.maximum(x, 1e-6)])
+def test_an_epsilon_is_not_rounded_away(path, guard):
+    def normalise(b, x):
+        y = first_layer(b, x)
+        return y / guard(core.mean(y * y, [0, 1, 2]))
+
+    module = module_of(normalise, IMAGES, open_axes=False)
+    quantise(module, "int8", [{"x0": IMAGES}], throughout=True)
+    write_tflite(module, path)
+    assert np.isfinite(runner(path)(IMAGES / 1000)[0]).all()
+
+
+def test_integers_only_is_refused_where_litert_has_no_kernel(path):
+    volume = normal(1, 4, 4, 4, 8)
+    module = module_of(
+        lambda b, x: core.conv(x, b.constant(normal(2, 2, 2, 8, 8)), (1, 1, 1), ((0, 0),) * 3), volume, open_axes=False
+    )
+    quantise(module, "int8", [{"x0": volume}], integer_only=True)
+    with pytest.raises(tfkiln.Error, match="no int8 CONV_3D"):
+        write_tflite(module, path)

@@ -21,8 +21,8 @@ from tfkiln.ir.attributes import attribute_key
 from tfkiln.reports.samples import Feed
 from tfkiln.runtime.calibration import interpreted
 from tfkiln.transforms.quantise.ranges import observe
+from tfkiln.transforms.quantise.units import LAYERS
 
-_LAYERS = ("core.matmul", "core.conv", "core.conv_transpose")
 _MOST_DECIBELS = 200
 """JSON has no infinities."""
 
@@ -33,7 +33,7 @@ class _Watched:
     def __init__(self, module: Module) -> None:
         self._seen: dict[str, list[Array]] = {}
         for op in list(module.walk()):
-            if op.name in _LAYERS and op.location.layer:
+            if op.name in LAYERS and op.location.layer:
                 observe(op.result, self._seen.setdefault(op.location.layer, []).append)
         self._compiled = interpreted(module)
 

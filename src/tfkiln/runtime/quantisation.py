@@ -16,7 +16,7 @@ from tfkiln.transforms.quantise.ends import take_int8_at_the_ends
 from tfkiln.transforms.quantise.ranges import observed, observed_moments
 from tfkiln.transforms.quantise.sensitivity import Roundings, sensitive_values
 from tfkiln.transforms.quantise.trained import keep_trained_ranges
-from tfkiln.transforms.quantise.units import integer_unit
+from tfkiln.transforms.quantise.units import INTEGER_ONLY, integer_unit, rectifier_parts
 from tfkiln.transforms.quantise.weights import narrow_weights
 
 _LEAST_DECIBELS = 20
@@ -125,17 +125,18 @@ class _Trials:
 
 def _refuse_floats(function: Function) -> None:
     units = [unit for op in function.walk() if (unit := integer_unit(op)) and unit.output]
-    integer = {op for unit in units for op in (unit.op, unit.result.op)}
+    integer = {op for unit in units for op in (unit.op, unit.result.op, *rectifier_parts(unit.op))}
     remedy = "Leave out --integer-only to keep it in float, or cut the model with --input and --output."
     blockers = [
         Blocker(str(op.location), f"{op.location.kind or op.kind} has no int8 form, or would lose too much.", remedy)
         for op in function.walk()
-        if any(result.type.dtype.is_float for result in op.results)
+        if any(value.type.dtype.is_float for value in (*op.operands, *op.results))
         and op not in integer
-        and op.kind not in ("constant", "widen_weights", "dequantise")
+        and op.kind not in ("constant", "widen_weights", "quantise", "dequantise", "return", "yield")
     ]
     if blockers:
         raise BlockedError("using integers only", blockers)
+    function.attrs[INTEGER_ONLY] = True
 
 
 def _make_ends_int8(function: Function, signature: Signature, samples: Samples) -> None:

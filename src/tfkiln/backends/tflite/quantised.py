@@ -7,18 +7,21 @@ import numpy as np
 from tfkiln.backends.tflite.vocabulary import tfl
 from tfkiln.core import Builder
 from tfkiln.core.quantised import Grid, NarrowWeights
+from tfkiln.errors import BlockedError, Blocker
 from tfkiln.ir import Array, DType, Function, Op, TensorType, Value
-from tfkiln.ir.dtypes import F32
+from tfkiln.ir.dtypes import F32, I8
 from tfkiln.transforms.dead_code import remove_dead_code
-from tfkiln.transforms.quantise.units import FIXED_GRIDS
+from tfkiln.transforms.quantise.units import FIXED_GRIDS, INTEGER_ONLY
 
-_LAYERS = ("fully_connected", "conv_2d", "depthwise_conv_2d")
-_RESCALES = (*_LAYERS, "add", "sub", "mul", "mean", "batch_matmul")
+_LAYERS = {"fully_connected": 0, "conv_2d": 0, "depthwise_conv_2d": 0, "transpose_conv": 2}
+"""Where each has its input. Weights come second, and the bias last."""
+_RESCALES = (*_LAYERS, "add", "sub", "mul", "mean", "sum", "batch_matmul", "leaky_relu", "elu", "gelu")
+_LIMITS = ("maximum", "minimum")
 _MOVES = ("reshape", "expand_dims", "squeeze", "transpose", "pad")
 _KEEPS_GRID = (
     *_MOVES,
     *("strided_slice", "split", "concatenation", "max_pool_2d", "average_pool_2d"),
-    *("resize_bilinear", "resize_nearest_neighbor"),
+    *("resize_bilinear", "resize_nearest_neighbor", "gather", "reduce_max", "reduce_min", "relu", *_LIMITS),
 )
 
 
@@ -59,6 +62,19 @@ def use_integer_kernels(function: Function) -> None:
         elif op.name == "tfl.dequantize":
             op.set_operands([_integers(b, op)])
     remove_dead_code(function)
+    if function.attrs.get(INTEGER_ONLY):
+        _refuse_floats(function)
+
+
+def _refuse_floats(function: Function) -> None:
+    computed = (
+        op for op in function.walk() if op.name.startswith("tfl.") and op.kind not in ("quantize", "dequantize")
+    )
+    floats = {str(op.location): op for op in computed if any(x.type.dtype.is_float for x in op.operands)}
+    remedy = "Leave out --integer-only to keep it in float."
+    causes = {name: f"LiteRT has no int8 {op.kind.upper()} that fits here." for name, op in floats.items()}
+    if causes:
+        raise BlockedError("using integers only", [Blocker(name, cause, remedy) for name, cause in causes.items()])
 
 
 def _put_on_grid(value: Value, grid: Grid) -> Value:
@@ -66,7 +82,7 @@ def _put_on_grid(value: Value, grid: Grid) -> Value:
     return value
 
 
-def _constant(b: Builder, array: Array, dtype: Quantised) -> Value:
+def _constant(b: Builder, array: Array, dtype: DType) -> Value:
     return b.insert("core.constant", [], [TensorType(dtype, array.shape)], {"value": array})[0].value
 
 
@@ -95,7 +111,9 @@ def _chain_to_quantize(value: Value) -> list[Op] | None:
 
 
 def _make_integer(b: Builder, op: Op) -> None:
-    read = op.operands[:1] if op.kind in _LAYERS else [value for value in op.operands if value.type.dtype == F32]
+    read = [op.operands[_LAYERS[op.kind]]] if op.kind in _LAYERS else [x for x in op.operands if x.type.dtype == F32]
+    limits = [value for value in read if op.kind in _LIMITS and value.constant is not None]
+    read = [value for value in read if value not in limits]
     sources = {value: chain for value in read if (chain := _chain_from_dequantize(value))}
     sinks = {value: chain for value in op.results if (chain := _chain_to_quantize(value))}
     if not sources or len(sources) < len(set(read)) or len(sinks) < len(op.results):
@@ -105,6 +123,9 @@ def _make_integer(b: Builder, op: Op) -> None:
         return
     if op.kind in _LAYERS and not _make_parameters_integer(b, op, given[0]):
         return
+    for limit in limits:
+        assert limit.constant is not None
+        op.replace_operand(limit, _put_on_grid(_constant(b, given[0].levels(limit.constant), I8), given[0]))
     for (source, *moves), grid in zip(sources.values(), given, strict=True):
         (moves[0] if moves else op).replace_operand(
             source.result, _integers(Builder(b.function, before=source), source)
@@ -128,7 +149,7 @@ def _stored(b: Builder, weights: NarrowWeights, bits: int) -> Value:
 
 
 def _make_parameters_integer(b: Builder, op: Op, grid: Grid) -> bool:
-    x, kernel, bias = op.operands
+    first, kernel, *others, bias = op.operands
     weights, offsets = NarrowWeights.of(kernel), np.zeros(1) if bias.producer("tfl.no_value") else bias.constant
     if weights is None or offsets is None or not _is_per_channel(weights, -1 if op.kind == "depthwise_conv_2d" else 0):
         return False
@@ -136,9 +157,8 @@ def _make_parameters_integer(b: Builder, op: Op, grid: Grid) -> bool:
     channels = weights.values.shape[-1 if op.kind == "depthwise_conv_2d" else 0]
     units = weights.scales.ravel() * np.float32(grid.scale)
     levels = np.rint(offsets / units.astype(np.float64)) + np.zeros(channels)
-    op.set_operands(
-        [x, _stored(b, weights, weights.bits), _constant(b, levels.astype(np.int32), _quantised(32, units))]
-    )
+    stored = _stored(b, weights, 8 if op.kind == "transpose_conv" else weights.bits)
+    op.set_operands([first, stored, *others, _constant(b, levels.astype(np.int32), _quantised(32, units))])
     return True
 
 

@@ -15,7 +15,7 @@ from tfkiln.core.quantised import Grid, NarrowWeights, dequantise, quantise
 from tfkiln.ir import Array, Function, Op, Role, Value
 from tfkiln.ir.dtypes import F32, I8
 from tfkiln.transforms.quantise.ranges import Range
-from tfkiln.transforms.quantise.units import FIXED_GRIDS, KEEPS_GRID, LAYERS, RESCALES, bias_of
+from tfkiln.transforms.quantise.units import FIXED_GRIDS, LAYERS, bias_of, int8_operands, keeps_grid, rectifier_parts
 from tfkiln.transforms.quantise.weights import channel_axis, per_channel
 
 LEAST_DECIBELS = 15
@@ -42,10 +42,15 @@ class ActivationQuantiser:
 
     def run(self) -> None:
         for op in list(self.function.walk()):
-            if op.parent is None or len(op.results) != 1 or op.result.type.dtype != F32 or not op.result.users:
+            if op.parent is None or not op.name.startswith("core.") or len(op.results) != 1 or not op.result.users:
                 continue
-            if not op.name.startswith("core.") or (not self.in_loops and _is_in_loop(op)):
+            if op.kind == "arg_reduce" and (source := op.operands[0].producer("core.dequantise")):
+                op.set_operands(source.operands)
+            if op.result.type.dtype != F32 or (not self.in_loops and _is_in_loop(op)):
                 continue
+            if op.kind == "neg" and self.throughout:  # It has no int8 kernel, and a product has.
+                op.name = "core.mul"
+                op.set_operands([*op.operands, Builder(self.function, before=op).constant(-1, F32).value])
             if op.name in LAYERS and _has_weights(op):
                 self._layer(op)
             elif self.throughout and _joins_layers(op, self.eagerly):
@@ -58,7 +63,9 @@ class ActivationQuantiser:
         product = self.ranges.get(op.result, Range()).grid
         if output and product and output[1].scale > _MOST_COARSENING * product.scale:
             return
-        wanted = output is not None if self.throughout else op.attrs.get("groups", 1) == 1
+        wanted = (
+            output is not None if self.throughout else op.kind != "conv_transpose" and op.attrs.get("groups", 1) == 1
+        )
         if grid is None or not wanted or weights in self.spared or not np.isfinite(bias).all():
             return
         b = Builder(self.function, before=op)
@@ -74,18 +81,25 @@ class ActivationQuantiser:
             self._finish(result, *output)
 
     def _between_layers(self, op: Op) -> None:
-        read = op.operands[:1] if op.kind == "pad" else op.operands
+        read = int8_operands(op)
         grids = [grid for operand in read if (grid := self._grid_of(operand))]
         if len(grids) < len(read):
             return
-        output = (op.result, grids[0]) if op.kind in KEEPS_GRID else self._output(op.result, FIXED_GRIDS.get(op.kind))
-        if output is None or output[0] in self.spared:
+        output = (op.result, grids[0]) if keeps_grid(op) else self._output(op.result, FIXED_GRIDS.get(op.kind))
+        if output is None or output[0] in self.spared or _loses_its_constant(op, output[1]):
             return
         varying = [grid for operand, grid in zip(read, grids, strict=True) if operand.constant is None]
         if op.kind in ("add", "sub", "concat") and output[1].scale > _MOST_COARSENING * max(g.scale for g in varying):
             return
-        b, grids = Builder(self.function, before=op), [output[1]] * len(read) if op.kind == "concat" else grids
-        op.set_operands([*map(self._on_grid, [b] * len(read), read, grids), *op.operands[len(read) :]])
+        grids = [output[1]] * len(read) if op.kind == "concat" else grids
+        for part in (parts := rectifier_parts(op)):  # They must come after what rounds their operand.
+            part.detach()
+            op.block.insert(part, op)
+        b = Builder(self.function, before=parts[0] if parts else op)
+        for operand, grid in dict(zip(read, grids, strict=True)).items():
+            rounded = self._on_grid(b, operand, grid)
+            for user in (op, *parts):
+                user.replace_operand(operand, rounded)
         self._finish(op.result, *output)
 
     def _grid_of(self, value: Value) -> Grid | None:
@@ -145,7 +159,10 @@ def _pairwise(weights: Array, axis: int) -> Array:
 
 def _has_weights(op: Op) -> bool:
     x, weights = op.operands
-    if channel_axis(op, weights) is None or op.attrs.get("transpose_x") or x.constant is not None:
+    axis = channel_axis(op, weights)
+    if axis is None or weights.type.shape[axis] != op.result.type.shape[-1]:
+        return False
+    if op.attrs.get("transpose_x") or x.constant is not None:
         return False
     if narrow := NarrowWeights.of(weights):
         return narrow.scales is not None and narrow.scales.size == op.result.type.shape[-1]
@@ -153,16 +170,24 @@ def _has_weights(op: Op) -> bool:
 
 
 def _joins_layers(op: Op, eagerly: bool) -> bool:
-    if op.kind not in (*KEEPS_GRID, *FIXED_GRIDS, *RESCALES) or op.kind == "conv":
+    read, user = int8_operands(op), op.result.sole_user
+    if user and ((user.name == "core.quantise" and _is_bias(op)) or op in rectifier_parts(user)):
         return False
-    if op.kind == "pad" and (op.operands[1].constant is None or op.operands[1].constant != 0):
-        return False
-    if op.result.sole_user and op.result.sole_user.name == "core.quantise" and _is_bias(op):
-        return False
-    varying = [operand for operand in op.operands if operand.constant is None]
+    varying = [operand for operand in read if operand.constant is None]
     if eagerly or op.kind == "matmul":
-        return eagerly and bool(varying)
+        return eagerly and (bool(varying) or op.kind == "gather")
     return bool(varying) and all(operand.producer("core.dequantise") for operand in varying)
+
+
+def _loses_its_constant(op: Op, grid: Grid) -> bool:
+    """An epsilon that keeps a divisor from zero would round to nothing, and a limit may lie off the grid."""
+    constant = op.operands[1].constant if op.kind in ("add", "max", "min") else None
+    if constant is None or constant.ndim:
+        return False
+    if op.kind == "add":
+        return bool(0 < abs(constant) < grid.scale)
+    is_idle = constant <= grid.reals(np.array(-128)) if op.kind == "max" else constant >= grid.reals(np.array(127))
+    return not is_idle and not np.isclose(grid.reals(grid.levels(constant)), constant, rtol=0.05, atol=0)
 
 
 def _is_bias(op: Op) -> bool:

@@ -7,12 +7,49 @@ import numpy as np
 from tfkiln.core.quantised import Grid, NarrowWeights
 from tfkiln.ir import Array, Op, Value
 
-LAYERS = ("core.matmul", "core.conv")
-KEEPS_GRID = ("reshape", "transpose", "slice", "pad", "max_pool", "avg_pool", "resize")
-"""Their result is on the grid of their first operand."""
-FIXED_GRIDS = {"logistic": Grid(1 / 256, -128), "softmax": Grid(1 / 256, -128), "tanh": Grid(1 / 128, 0)}
-RESCALES = ("add", "sub", "mul", "mean", "concat", "matmul", "conv")
+INTEGER_ONLY = "tfkiln.integer_only"
+"""Marks a function that a back end must refuse rather than compute in float."""
+
+LAYERS = ("core.matmul", "core.conv", "core.conv_transpose")
+FIXED_GRIDS = {
+    "logistic": Grid(1 / 256, -128),
+    "softmax": Grid(1 / 256, -128),
+    "log_softmax": Grid(1 / 16, 127),
+    "tanh": Grid(1 / 128, 0),
+}
+_MOVES = ("reshape", "transpose", "slice", "gather", "max_pool", "avg_pool", "resize")
+_RESCALES = ("add", "sub", "mul", "mean", "concat", "gelu", "matmul")
 """Their result has a grid of its own. That of a `concat` is also that of its operands."""
+
+
+def keeps_grid(op: Op) -> bool:
+    """Whether the result is on the grid of the first operand, which alone is int8."""
+    if op.kind in ("pad", "max", "min"):
+        other = op.operands[1].constant
+        return other is not None and other.ndim == 0 and (op.kind != "pad" or other == 0)
+    return op.kind in _MOVES or (op.kind == "reduce" and op.attrs["kind"] in ("max", "min"))
+
+
+def rectifier_parts(op: Op) -> list[Op]:
+    """The other ops of a leaky ReLU or an ELU, which core spells with a `select` between x and f(x)."""
+    test = op.operands[0].producer("core.less") if op.name == "core.select" else None
+    for x, other in (op.operands[1:], op.operands[:0:-1]) if test else ():
+        below = other.producer("core.mul", "core.expm1")
+        if test and below and x in test.operands and x in below.operands and other.sole_user and test.result.sole_user:
+            rest = [value.constant for value in (*test.operands, *below.operands) if value is not x]
+            return [test, below] if all(value is not None and value.ndim == 0 for value in rest) else []
+    return []
+
+
+def int8_operands(op: Op) -> tuple[Value, ...]:
+    """What an integer kernel for an op between layers would read. Empty if there is no such kernel."""
+    if keeps_grid(op):
+        return op.operands[:1]
+    if parts := rectifier_parts(op):
+        return tuple(value for value in op.operands[1:] if value is not parts[1].result)
+    if op.kind == "reduce" and op.attrs["kind"] == "sum":  # Over an open size, it would outgrow any range.
+        return op.operands if all(isinstance(op.operands[0].type.shape[at], int) for at in op.attrs["axes"]) else ()
+    return op.operands if op.kind in (*FIXED_GRIDS, *_RESCALES) else ()
 
 
 def bias_of(layer: Op) -> tuple[Array, Value] | None:
@@ -56,14 +93,12 @@ class IntegerUnit:
 
 def integer_unit(op: Op) -> IntegerUnit | None:
     """The unit that `op` begins, if all that it reads is int8. The value that a `pad` pads with is 0."""
-    if op.kind not in (*KEEPS_GRID, *FIXED_GRIDS, *RESCALES):
-        return None
     weights = NarrowWeights.of(op.operands[1]) if op.name in LAYERS else None
     if weights and (weights.scales is None or weights.scales.size != op.result.type.shape[-1]):
         return None
-    read = op.operands[:1] if weights or op.kind == "pad" else op.operands
+    read = op.operands[:1] if weights else int8_operands(op)
     sources = [source for operand in read if (source := operand.producer("core.dequantise"))]
-    if len(sources) < len(read):
+    if not read or len(sources) < len(read):
         return None
     bias, result = (bias_of(op) if weights else None) or (None, op.result)
     output = result.sole_user if result.sole_user and result.sole_user.name == "core.quantise" else None
