@@ -121,6 +121,9 @@ def test_a_graph_def_sets_its_state_up_with_init(original, tmp_path):
             running.run({"states": "states:0", "total": "total:0"}, {"rows:0": feed["rows"]}) for _, feed in CALLS[:2]
         ]
     assert_all_close(got, expected[:2])
+    reopened = tfkiln.load(tmp_path / "graph.pb").compile("reference")
+    got = [reopened({"rows:0": feed["rows"]}) for _, feed in CALLS[:2]]
+    assert_all_close([{name.removesuffix(":0"): y for name, y in results.items()} for results in got], expected[:2])
 
 
 @pytest.fixture

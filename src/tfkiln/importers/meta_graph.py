@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.errors import Error, did_you_mean
+from tfkiln.formats.graph_ends import GraphEnds
 from tfkiln.formats.protos import parse_binary
 from tfkiln.importers.nodes import Tensor, parse_tensor
 from tfkiln.importers.restoring import Restoration
@@ -48,6 +49,9 @@ def import_meta_graph(
     elif graph_def.library.registered_gradients or graph_def.library.gradient:
         files = partial(import_meta_graph, graph_def, meta_graph, checkpoint=checkpoint, assets=assets)
         module.differentiable = partial(files, signature=signature, inputs=inputs, outputs=outputs, with_gradients=True)
+    ends = GraphEnds.of(graph_def)
+    if not inputs and not outputs:
+        inputs, outputs = ends.inputs, ends.outputs
     for key, interface in _interfaces(meta_graph, translator, signature, inputs, outputs).items():
         try:
             function, entry = translate_signature(translator, key, interface)
@@ -65,7 +69,7 @@ def import_meta_graph(
             return Restoration(translator, meta_graph, checkpoint)
         return None
 
-    add_state(module, translator, _init_ops(meta_graph, translator), restore)
+    add_state(module, translator, ends.init_ops or _init_ops(meta_graph, translator), restore)
     return module
 
 

@@ -9,6 +9,7 @@ from tfkiln.backends.tensorflow.nodes import Library, Names, Nodes, legal_name
 from tfkiln.backends.tensorflow.raising import raise_module
 from tfkiln.errors import Error, UnsupportedError
 from tfkiln.files import staged
+from tfkiln.formats.graph_ends import GraphEnds
 from tfkiln.formats.protos import LARGEST_FILE_BYTES, message_class
 from tfkiln.ir import Array, DType, Module, PartialShape, Signature, TensorType
 from tfkiln.ir.attributes import attribute_key
@@ -124,10 +125,13 @@ def write_graph_def(module: Module, path: Path, strip_debug_info: bool = False) 
     proto = message_class("GraphDef")()
     graph = Graph(module, proto, strip_debug_info, [name.partition(":")[0] for name in node_names.values()])
     init = graph.names("init")
-    graph.add_signature(signature, node_names)
-    if module.initializer or graph.handles:
+    ends = graph.add_signature(signature, node_names)
+    tensors = [[name for name, _ in side.values()] for side in (ends.inputs, ends.outputs)]
+    has_state = bool(module.initializer or graph.handles)
+    if has_state:
         saved = {name: variable.load for name, variable in module.variables.items() if variable.load}
         graph.add_initializer(init, [graph.assign(name, graph.constant(name, load())) for name, load in saved.items()])
+    GraphEnds(*tensors, [init] if has_state else []).add_to(proto, graph.names("ends"))
     with staged(path) as draft:
         draft.write_bytes(_as_text(proto) if path.suffix == ".pbtxt" else serialised(proto))
 
