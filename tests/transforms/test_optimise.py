@@ -101,6 +101,16 @@ EXAMPLES = {
         ("n", "t", 6),
         "matmul",
     ),
+    "the last row of a product": (
+        lambda b, x: (core.matmul(x, b.constant(noise(6, 5))) + noise(5))[:, -1],
+        ("n", 4, 6),
+        "slice matmul add reshape",
+    ),
+    "some columns of a product stay": (
+        lambda b, x: core.matmul(x, b.constant(noise(6, 5)))[1:, :3],
+        ROWS,
+        "matmul slice",
+    ),
     "a slice of a concat": (lambda b, x: core.concat([x, -x], 1)[:, 6:][:, 1:3], ROWS, "neg slice"),
     "a cache that is taken apart and restacked": (restacked_cache, (2, "t", 6), ""),
     "a short-circuit and": (short_circuit, ("n",), "reduce less reduce less and cast"),

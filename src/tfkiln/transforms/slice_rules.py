@@ -6,7 +6,7 @@ from tfkiln import core
 from tfkiln.analysis.loops import scalar_dim
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, Op
-from tfkiln.ir.dims import provably_le
+from tfkiln.ir.dims import product, provably_le
 from tfkiln.rewrite.driver import Rules
 from tfkiln.transforms.algebra import like_result
 from tfkiln.transforms.layout_rules import reshaped
@@ -69,6 +69,27 @@ def slice_before_stacking(b: Builder, op: Op) -> Tensor | None:
     if reshape.result.type.shape != (1, *source.shape) or op.attrs["sizes"][0] != 1:
         return None
     return reshaped(b.emit("slice", source, **{name: axes[1:] for name, axes in op.attrs.items()}), op.attrs["sizes"])
+
+
+@rules.on("slice")
+def slice_rows_first(b: Builder, op: Op) -> Tensor | None:
+    """(x @ w + bias)[:, -1] -> x[:, -1] @ w + bias, as when only the last token's logits are wanted"""
+    (whole,), sizes = op.operands, op.attrs["sizes"]
+    value, biases = whole, []
+    while value.sole_user and (inner := value.producer("core.reshape", "core.add")):
+        if inner.operands[0].type.shape[-1:] != sizes[-1:] or any(len(x.type.shape) > 1 for x in inner.operands[1:]):
+            return None
+        value, biases = inner.operands[0], [*b.operands(inner)[1:], *biases]
+    matmul = value.producer("core.matmul")
+    if matmul is None or not value.sole_user or matmul.block is not op.block or matmul.attrs["transpose_x"]:
+        return None
+    x, weights = b.operands(matmul)
+    if weights.rank != 2 or (whole.type.shape[-1], op.attrs["strides"][-1]) != (sizes[-1], 1):
+        return None
+    rows = reshaped(x, (*whole.type.shape[:-1], x.shape[-1]))
+    rows = b.emit("slice", rows, **op.attrs | {"sizes": (*sizes[:-1], x.shape[-1])})
+    rows = reshaped(rows, (product(sizes[:-1]), x.shape[-1]))
+    return reshaped(sum(biases, b.emit("matmul", rows, weights, **matmul.attrs)), sizes)
 
 
 @rules.on("concat")
