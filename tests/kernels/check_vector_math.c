@@ -27,7 +27,8 @@ static const claim claims[] = {
     {"log", vlog, log, 1.5, IN_ULPS},        {"sigmoid", vsigmoid, sigmoid, 4, IN_NORMAL_ULPS},
     {"tanh", vtanh, tanh, 3.5, IN_ULPS},     {"erf", verf, erf, 2, IN_ULPS},
     {"gelu", vgelu, gelu, 3e-7, TIMES_X},    {"gelu_tanh", vgelu_tanh, gelu_tanh, 3e-7, TIMES_X},
-    {"swish", vswish, swish, 3e-7, TIMES_X},
+    {"swish", vswish, swish, 3e-7, TIMES_X}, {"expm1", vexpm1, expm1, 2.5, IN_ULPS},
+    {"log1p", vlog1p, log1p, 2.5, IN_ULPS},
 };
 
 static double error_of(const claim *claim, float x, float got) {

@@ -67,6 +67,11 @@ def attend(q, k, v, mask=None):
     return core.transpose(weighted, (0, 2, 1, 3))
 
 
+def attend_with_cache(q, k, v, new_k, new_v, gain, mask):
+    k, v = core.concat([k, heads(new_k, 3)], 2), core.concat([v, heads(new_v, 3)], 2)
+    return core.matmul(core.softmax(core.matmul(heads(q, 3), k, transpose_y=True) * 0.4 * gain + mask), v)
+
+
 def attend_key_first(q, k, v):
     scores = core.transpose(core.matmul(k, q, transpose_y=True), (0, 2, 1))
     return core.matmul(core.softmax(scores * 0.3), v)
@@ -127,7 +132,7 @@ CASES = {}
 for name, activation in ACTIVATIONS.items():
     for rows in (1, 7):
         CASES[f"{name}_{rows}"] = Case(lambda x, f=activation: f(dense(x, 40)), [(rows, 9)], "dense")
-for rows in (0, 1, 2, 3, 13, 401):
+for rows in (0, 1, 2, 3, 4, 13, 401):
     for columns in (1, 8, 24, 139):
         CASES[f"dense_{rows}_{columns}"] = Case(
             lambda x, y: relu6(dense(x, y.shape[-1]) + y), [("n", 67), ("n", columns)], "dense", {"n": rows}
@@ -151,6 +156,13 @@ for queries, keys in ((1, 1), (2, 261), (17, 5), (263, 140), (0, 4), (5, 0)):
     shapes, sizes = [("n", "q", 30), ("n", "k", 30), ("n", "k", 57)], {"n": 2, "q": queries, "k": keys}
     for name, masks in {"plain": [], "padding": [("n", 1, 1, "k")], "causal": [("q", "k")]}.items():
         CASES[f"attention_{name}_{queries}"] = Case(attend, shapes + masks, "attention", sizes)
+for cached, new in ((1, 1), (131, 1), (6, 19)):
+    CASES[f"attention_cached_{cached}"] = Case(
+        attend_with_cache,
+        [(2, 1 + new, 30), (2, 3, cached, 10), (2, 3, cached, 7), (2, new, 30), (2, new, 21)]
+        + [(1 + new, cached + new)] * 2,
+        "attention",
+    )
 for height in (1, 6, 37):
     image, sizes = ("n", "h", 13, 5), {"n": 1 + height % 3, "h": height}
     CASES[f"bottleneck_{height}"] = Case(lambda x: bottleneck(x, 40, 5) + x, [image], "separable", sizes)
@@ -178,6 +190,9 @@ CASES |= {
     "conv_deep_in_padding": Case(lambda x: conv(x, (2, 2), 4, padding=((3, 4), (4, 3))), [(1, 2, 2, 3)], "dense"),
     "conv_gated": Case(lambda x, gate: conv(x * gate, (1, 1), 24), [(2, 5, 7, 19), (2, 1, 1, 19)], "dense"),
     "winograd_small": Case(lambda x: conv(x, (3, 3), 48), [(1, 5, 6, 128)], "winograd"),
+    "winograd_ragged": Case(
+        lambda x, y: swish(conv(x, (3, 3), 75) + y), [(2, 19, 14, 45), (2, 19, 14, 75)], "winograd"
+    ),
     "winograd_valid": Case(lambda x: conv(x, (3, 3), 32, padding=VALID), [(1, 43, 41, 32)], "winograd"),
     "bottleneck_short": Case(lambda x: bottleneck(x, 100, 12), [(1, 7, 7, 20)], "separable dense"),
     "depthwise_alone": Case(lambda x: swish(depthwise(x, (3, 3))), [(1, 70, 45, 21)], "separable"),
@@ -202,6 +217,7 @@ CASES |= {
     ),
     "best_column_of_near_ties": Case(lambda x: best_column(near_ties(x)), [(9, 130)], "best_column"),
     "softmax_short": Case(core.softmax, [(7, 5)], "softmax"),
+    "softmax_many_short": Case(core.softmax, [(53, 3)], "softmax"),
     "softmax_long": Case(core.softmax, [(3, 5003)], "softmax"),
     "layer_norm": Case(lambda x: core.normalize(x, 1e-3) * weights(77) + weights(1, 77), [(2, 60, 77)], "layer_norm"),
     "layer_norm_bare": Case(lambda x: core.normalize(x, 1e-12), [(2, 3)], "layer_norm"),

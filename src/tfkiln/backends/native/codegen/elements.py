@@ -84,7 +84,8 @@ _VECTOR = {
     F32: {
         **_COMPARISONS,
         **_ARITHMETIC,
-        **{name: f"v{name}({{0}})" for name in ("abs", "sqrt", "exp", "log", "tanh", "erf", "gelu", "gelu_tanh")},
+        **{name: f"v{name}({{0}})" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p")},
+        **{name: f"v{name}({{0}})" for name in ("tanh", "erf", "gelu", "gelu_tanh")},
         "round": "vround({0})",
         "floor": "vfloor({0})",
         "ceil": "-vfloor(-{0})",

@@ -22,8 +22,8 @@ _GRAIN = 16
 """Threads share a single loop in pieces of a cache line, which are whole vectors on every target."""
 _SHORTEST_VECTOR = 4
 _COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and"}
-_CYCLES = dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "gelu", "gelu_tanh"), 14) | {"literal": 0}
-_CYCLES |= dict.fromkeys(("pow", "sin", "cos", "atan2", "expm1", "log1p", "erfc", "rem"), 100)
+_CYCLES = dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "gelu", "gelu_tanh"), 24)
+_CYCLES |= dict.fromkeys(("pow", "sin", "cos", "atan2", "erfc", "rem"), 100) | {"literal": 0}
 
 
 class Loop:

@@ -15,7 +15,7 @@ enum { QUERY_PANELS = 16, KEY_BLOCK = 128, FEW_QUERIES = 3 };
 #define LOWEST_PEAK (-__FLT_MAX__)
 
 typedef struct {
-    const float *q, *k, *v, *mask;
+    const float *q, *k, *v, *new_k, *new_v, *gain, *mask;
     float *y;
 } one_head;
 
@@ -24,23 +24,41 @@ static const float *head_of(const kiln_attention_layer *layer, const kiln_heads 
                          : NULL;
 }
 
+typedef struct {
+    ptrdiff_t first, count;
+    const float *k, *v;
+    ptrdiff_t k_row, v_row;
+} key_block;
+
+/* A block holds either old keys or new ones. Past the last, it is empty. */
+static key_block keys_from(const kiln_attention_layer *layer, const one_head *head, ptrdiff_t first) {
+    const ptrdiff_t old = layer->keys - layer->new_keys;
+    if (first == layer->keys) return (key_block){0};
+    const bool is_old = first < old;
+    const ptrdiff_t count = kiln_least(KEY_BLOCK, (is_old ? old : layer->keys) - first),
+                    at = is_old ? first : first - old;
+    const ptrdiff_t k_row = is_old ? layer->k.row : layer->new_k.row, v_row = is_old ? layer->v.row : layer->new_v.row;
+    const float *k = is_old ? head->k : head->new_k, *v = is_old ? head->v : head->new_v;
+    return (key_block){first, count, k + at * k_row, v + at * v_row, k_row, v_row};
+}
+
 static void attend_one_query(const kiln_attention_layer *layer, const one_head *head, ptrdiff_t query) {
     const float *q = head->q + query * layer->q.row;
+    const float *gain = head->gain ? head->gain + query * layer->gain.row : NULL;
     const float *mask = head->mask ? head->mask + query * layer->mask.row : NULL;
     float *y = head->y + query * layer->y.row;
     float scores[KEY_BLOCK], peak = LOWEST_PEAK, total = 0;
     memset(y, 0, layer->value_size * sizeof(float));
-    for (ptrdiff_t first = 0; first < layer->keys; first += KEY_BLOCK) {
-        const ptrdiff_t count = kiln_least(KEY_BLOCK, layer->keys - first);
-        const float *k = head->k + first * layer->k.row, *v = head->v + first * layer->v.row;
+    for (key_block keys = {0}; (keys = keys_from(layer, head, keys.first + keys.count)).count;) {
+        const ptrdiff_t count = keys.count;
         for (ptrdiff_t i = 0; i < count; i++) {
             /* A decoder's keys and values come from far away, in pieces too short for the hardware to follow. */
             for (ptrdiff_t j = 0; j < layer->key_size; j += KILN_PANEL)
-                __builtin_prefetch(k + (i + 12) * layer->k.row + j);
+                __builtin_prefetch(keys.k + (i + 12) * keys.k_row + j);
             for (ptrdiff_t j = 0; j < layer->value_size; j += KILN_PANEL)
-                __builtin_prefetch(v + i * layer->v.row + j, 0, 2);
-            scores[i] =
-                layer->scale * kiln_dot(q, k + i * layer->k.row, layer->key_size) + (mask ? mask[first + i] : 0);
+                __builtin_prefetch(keys.v + i * keys.v_row + j, 0, 2);
+            const float score = layer->scale * kiln_dot(q, keys.k + i * keys.k_row, layer->key_size);
+            scores[i] = score * (gain ? gain[keys.first + i] : 1) + (mask ? mask[keys.first + i] : 0);
         }
         const float block_peak = kiln_peak(scores, count);
         if (block_peak > peak) {
@@ -51,7 +69,7 @@ static void attend_one_query(const kiln_attention_layer *layer, const one_head *
             peak = block_peak;
         }
         total += kiln_exp_and_sum(scores, scores, count, peak);
-        kiln_add_scaled_rows(y, layer->value_size, v, layer->v.row, count, scores, 1);
+        kiln_add_scaled_rows(y, layer->value_size, keys.v, keys.v_row, count, scores, 1);
     }
     for (ptrdiff_t j = 0; layer->keys && j < layer->value_size; j++)
         y[j] /= total;
@@ -72,6 +90,13 @@ static void start_queries(const kiln_attention_layer *layer, const one_head *hea
         panel->peak[j] = vsplat(LOWEST_PEAK);
         panel->total[j] = vsplat(0);
     }
+}
+
+static void amplify_scores(const float *gain, ptrdiff_t gain_row, ptrdiff_t queries, float *scores, ptrdiff_t keys) {
+    _Alignas(KILN_CACHE_LINE) float columns[KEY_BLOCK * KILN_PANEL];
+    kiln_pack_transposed(columns, gain, gain_row, queries, keys);
+    for (ptrdiff_t at = 0; at < keys * KILN_PANEL; at += KILN_LANES)
+        vstore(scores + at, vload(scores + at) * vload(columns + at));
 }
 
 /* Scales and masks a block of scores, and raises `peak` to the largest. */
@@ -130,39 +155,37 @@ static void finish_queries(const kiln_attention_layer *layer, const one_head *he
                    panel->count);
 }
 
-/* A block of keys, and room for their scores. */
-typedef struct {
-    ptrdiff_t first, count;
-    float *values; /* Transposed: [value_size][KEY_BLOCK] */
-    float *scores; /* [count][16] */
-} key_block;
-
+/* `values` are the block's, transposed to [value_size][KEY_BLOCK]. `scores` is room for [KEY_BLOCK][16]. */
 static void attend_to_block(const kiln_attention_layer *layer, const one_head *head, query_panel *panel,
-                            const key_block *keys) {
+                            const key_block *keys, const float *values, float *scores) {
     kiln_multiply_panel(&(kiln_panel_product){
         .rows = keys->count,
         .depth = layer->key_size,
         .columns = KILN_PANEL,
-        .a = head->k + keys->first * layer->k.row,
-        .a_row = layer->k.row,
+        .a = keys->k,
+        .a_row = keys->k_row,
         .a_step = 1,
         .b = panel->q,
-        .c = keys->scores,
+        .c = scores,
         .c_row = KILN_PANEL,
     });
+    if (head->gain) {
+        const float *gain = head->gain + panel->first * layer->gain.row + keys->first;
+        amplify_scores(gain, layer->gain.row, panel->count, scores, keys->count);
+    }
     vfloat peak[KILN_PANEL_VECTORS];
     memcpy(peak, panel->peak, sizeof peak);
     const float *mask = head->mask ? head->mask + panel->first * layer->mask.row + keys->first : NULL;
-    mask_scores(layer, mask, panel->count, keys->scores, keys->count, peak);
-    weigh_scores(panel, layer->value_size, keys->scores, keys->count, peak);
+    mask_scores(layer, mask, panel->count, scores, keys->count, peak);
+    weigh_scores(panel, layer->value_size, scores, keys->count, peak);
     kiln_multiply_panel(&(kiln_panel_product){
         .rows = layer->value_size,
         .depth = keys->count,
         .columns = KILN_PANEL,
-        .a = keys->values,
+        .a = values,
         .a_row = KEY_BLOCK,
         .a_step = 1,
-        .b = keys->scores,
+        .b = scores,
         .addend = panel->sums,
         .c = panel->sums,
         .c_row = KILN_PANEL,
@@ -181,13 +204,11 @@ static void attend_many_queries(const kiln_attention_layer *layer, const one_hea
         scratch = panels[i].sums + layer->value_size * KILN_PANEL;
         start_queries(layer, head, &panels[i]);
     }
-    key_block keys = {.scores = scratch, .values = scratch + KEY_BLOCK * KILN_PANEL};
-    for (; keys.first < layer->keys; keys.first += KEY_BLOCK) {
-        keys.count = kiln_least(KEY_BLOCK, layer->keys - keys.first);
-        kiln_transpose(keys.values, KEY_BLOCK, head->v + keys.first * layer->v.row, layer->v.row, keys.count,
-                       layer->value_size);
+    float *scores = scratch, *values = scratch + KEY_BLOCK * KILN_PANEL;
+    for (key_block keys = {0}; (keys = keys_from(layer, head, keys.first + keys.count)).count;) {
+        kiln_transpose(values, KEY_BLOCK, keys.v, keys.v_row, keys.count, layer->value_size);
         for (ptrdiff_t i = 0; i < count; i++)
-            attend_to_block(layer, head, &panels[i], &keys);
+            attend_to_block(layer, head, &panels[i], &keys, values, scores);
     }
     for (ptrdiff_t i = 0; i < count; i++)
         finish_queries(layer, head, &panels[i]);
@@ -206,6 +227,9 @@ static void do_attention_parts(const kiln_thread *thread, const void *job, ptrdi
             .q = head_of(layer, &layer->q, index),
             .k = head_of(layer, &layer->k, index),
             .v = head_of(layer, &layer->v, index),
+            .new_k = head_of(layer, &layer->new_k, index),
+            .new_v = head_of(layer, &layer->new_v, index),
+            .gain = head_of(layer, &layer->gain, index),
             .mask = head_of(layer, &layer->mask, index),
             .y = (float *)head_of(layer, &layer->y, index),
         };

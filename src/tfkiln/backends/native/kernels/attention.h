@@ -12,14 +12,16 @@ typedef struct {
     ptrdiff_t batch, head, row;
 } kiln_heads;
 
-/* y = softmax(scale q k' + mask) v
+/* y = softmax(scale q k' * gain + mask) v
+ *
+ * The last `new_keys` keys and values are in tensors of their own, so a decoder's cache is read where it is.
  *
  * Scratch: 256 * (key_size + value_size) + 128 * (value_size + 16) floats. */
 typedef struct {
-    ptrdiff_t batch, heads, queries, keys, key_size, value_size;
+    ptrdiff_t batch, heads, queries, keys, new_keys, key_size, value_size;
     float scale;
-    kiln_heads q, k, v;
-    kiln_heads mask; /* A row for each query. Its distances may be 0, and its values NULL. */
+    kiln_heads q, k, v, new_k, new_v;
+    kiln_heads gain, mask; /* A row for each query. Their distances may be 0, and their values NULL. */
     kiln_heads y;
 } kiln_attention_layer;
 

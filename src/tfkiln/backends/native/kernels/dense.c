@@ -98,7 +98,7 @@ static void do_dense_block(const kiln_thread *thread, const void *job, ptrdiff_t
     const ptrdiff_t band = index / grid.column_parts, group = band / grid.row_parts;
     const ptrdiff_t panel_count = kiln_panel_count(&layer->weights);
     const kiln_range rows = kiln_share(layer->rows, grid.row_parts, band % grid.row_parts);
-    const ptrdiff_t unit = layer->rows > KILN_STREAMED_ROWS ? 1 : KILN_STREAMS;
+    const ptrdiff_t unit = kiln_streams_for(layer->rows);
     const kiln_range units =
         kiln_share(kiln_groups_of(panel_count, unit), grid.column_parts, index % grid.column_parts);
     const kiln_range panels = {units.begin * unit, kiln_least(units.end * unit, panel_count)};
@@ -134,7 +134,7 @@ KILN_API void kiln_dense_with(const kiln_thread *thread, const kiln_dense_layer 
     /* Where no task has rows to prepare, long ones are cut finer, so that a slow thread holds up less. */
     if (threads > 1 && !prepares) {
         const ptrdiff_t tasks = grid.row_parts * grid.column_parts;
-        const ptrdiff_t least_panels = layer->rows > KILN_STREAMED_ROWS ? 2 : 8 * KILN_STREAMS;
+        const ptrdiff_t least_panels = layer->rows > KILN_STREAMED_ROWS ? 2 : 8 * KILN_MOST_STREAMS;
         const ptrdiff_t finer = kiln_least(cycles / (4e4 * tasks), 12 * threads / tasks);
         grid.column_parts *= kiln_most(1, kiln_least(finer, panels / (least_panels * grid.column_parts)));
     }

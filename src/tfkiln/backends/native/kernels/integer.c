@@ -63,6 +63,7 @@ KILN_INLINE void multiply_integer_tiles(const int height, const kiln_panel_produ
     enum { WIDTH = KILN_PANEL_VECTORS, HALF_PASS = KILN_UNROLLED_STEPS / 2 };
     const column_terms *terms = (const column_terms *)p->bias;
     const float *b_end = p->b + p->depth * KILN_PANEL, *unrolled_end = b_end - p->depth % HALF_PASS * KILN_PANEL;
+    const ptrdiff_t part = kiln_prefetched_part(p);
     uintptr_t upcoming = kiln_first_prefetch(p, first, prefetch_step);
     for (ptrdiff_t row = first; row < end; row += height) {
         const float *a[KILN_TILE_ROWS], *b = p->b;
@@ -72,7 +73,7 @@ KILN_INLINE void multiply_integer_tiles(const int height, const kiln_panel_produ
         for (int i = 0; i < height * WIDTH; i++)
             sums[i / WIDTH][i % WIDTH] = terms->start[i % WIDTH];
         for (; b < unrolled_end; b += HALF_PASS * KILN_PANEL) {
-            upcoming = kiln_prefetch_pass(upcoming, (prefetch_step + 1) / 2);
+            upcoming = kiln_prefetch_pass(upcoming, part, (prefetch_step + 1) / 2);
             take_integer_steps(HALF_PASS, height, sums, a, b);
         }
         for (; b < b_end; b += KILN_PANEL)

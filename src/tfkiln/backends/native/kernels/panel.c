@@ -67,12 +67,16 @@ KILN_INLINE void take_steps(const int steps, const int height, const int width, 
                             const float *b) {
     KILN_UNROLL
     for (int k = 0; k < steps; k++) {
+        vfloat row[KILN_PANEL_VECTORS];
+        KILN_UNROLL
+        for (int j = 0; j < width; j++)
+            row[j] = vin_register(vload(b + k * KILN_PANEL + j * KILN_LANES));
         KILN_UNROLL
         for (int i = 0; i < height; i++) {
             const vfloat factor = vsplat(a[i][k]);
             KILN_UNROLL
             for (int j = 0; j < width; j++)
-                sums[i][j] = vaccumulate(sums[i][j], factor, vload(b + k * KILN_PANEL + j * KILN_LANES));
+                sums[i][j] = vaccumulate(sums[i][j], factor, row[j]);
         }
     }
 }
@@ -81,6 +85,7 @@ KILN_INLINE void multiply_tiles(const int height, const int width, const kiln_pa
                                 ptrdiff_t end, ptrdiff_t prefetch_step) {
     const float *b_end = p->b + p->depth * KILN_PANEL;
     const float *unrolled_end = p->a_step == 1 ? b_end - p->depth % KILN_UNROLLED_STEPS * KILN_PANEL : p->b;
+    const ptrdiff_t part = kiln_prefetched_part(p);
     uintptr_t upcoming = kiln_first_prefetch(p, first, prefetch_step);
     for (ptrdiff_t row = first; row < end; row += height) {
         const float *a[KILN_TILE_ROWS], *b = p->b;
@@ -88,7 +93,7 @@ KILN_INLINE void multiply_tiles(const int height, const int width, const kiln_pa
         kiln_tile sums;
         kiln_start_tile(height, width, sums, p->bias);
         for (; b < unrolled_end; b += KILN_UNROLLED_STEPS * KILN_PANEL) {
-            upcoming = kiln_prefetch_pass(upcoming, prefetch_step);
+            upcoming = kiln_prefetch_pass(upcoming, part, prefetch_step);
             take_steps(KILN_UNROLLED_STEPS, height, width, sums, a, b);
             kiln_advance_rows(height, a, KILN_UNROLLED_STEPS);
         }
@@ -119,8 +124,8 @@ static void multiply_whole_vectors(kiln_tile_loops loops, const kiln_panel_produ
     const bool half = loops[0][1] && p->columns <= KILN_HALF_PANEL_VECTORS * KILN_LANES;
     const ptrdiff_t tiles = kiln_groups_of(p->rows, KILN_TILE_ROWS), height = p->rows / tiles;
     const ptrdiff_t in_taller = p->rows % tiles * (height + 1);
-    const ptrdiff_t prefetches = KILN_PREFETCHES_PER_PASS * tiles * (p->depth / KILN_UNROLLED_STEPS);
-    const ptrdiff_t step = p->upcoming_bytes && prefetches ? kiln_groups_of(p->upcoming_bytes, prefetches) : 0;
+    const ptrdiff_t passes = tiles * (p->depth / KILN_UNROLLED_STEPS);
+    const ptrdiff_t step = p->upcoming_bytes && passes ? kiln_groups_of(kiln_prefetched_part(p), passes) : 0;
     if (in_taller) loops[height][half](p, 0, in_taller, step);
     loops[height - 1][half](p, in_taller, p->rows, step);
     if (p->activation.function > KILN_CLAMP) kiln_activate_panel(&p->activation, p->c, p->rows, p->c_row);

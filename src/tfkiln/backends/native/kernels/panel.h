@@ -62,7 +62,7 @@ KILN_API void kiln_activate_panel(const kiln_activation *activation, float *x, p
 /* Copies `count` floats without a call, which matters for runs as short as a pixel's channels. */
 KILN_INLINE void kiln_copy(float *restrict to, const float *restrict from, ptrdiff_t count) {
     if (count < KILN_LANES) {
-        vstore_first(to, vload_first(from, count, 0), count);
+        kiln_copy_few(to, from, count);
         return;
     }
     for (ptrdiff_t i = 0; i < count - KILN_LANES; i += KILN_LANES)
@@ -84,8 +84,10 @@ KILN_INLINE void kiln_pack_transposed(float *to, const float *from, ptrdiff_t fr
 /* Fills a panel's row from `count` floats that are `stride` apart, and zeros. */
 KILN_INLINE void kiln_fill_panel_row(float *restrict to, const float *restrict from, ptrdiff_t count,
                                      ptrdiff_t stride) {
-    if (count == KILN_PANEL && stride == 1) {
-        kiln_copy(to, from, KILN_PANEL);
+    if (stride == 1) {
+        KILN_UNROLL
+        for (int lane = 0; lane < KILN_PANEL; lane += KILN_LANES)
+            vstore(to + lane, lane < count ? vload_first(from + lane, count - lane, 0) : vsplat(0));
         return;
     }
     for (ptrdiff_t i = 0; i < KILN_PANEL; i++)

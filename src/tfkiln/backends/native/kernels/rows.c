@@ -4,6 +4,7 @@
 
 /* Long sums are added up in pieces of this many terms, which keeps their rounding error small. */
 enum { TERMS_PER_PIECE = 256 };
+enum { SHORT_ROW = 24 };
 
 KILN_API float kiln_peak(const float *x, ptrdiff_t count) {
     const float lowest = -__builtin_inff();
@@ -27,10 +28,32 @@ KILN_API float kiln_exp_and_sum(float *y, const float *x, ptrdiff_t count, float
     return vsum_lanes(total);
 }
 
+/* A vector's worth of short rows, one in each lane, which spares the sums across lanes. */
+static void soften_short_rows(const float *x, float *y, ptrdiff_t count) {
+    vfloat columns[SHORT_ROW], peak = vsplat(-__builtin_inff()), total = vsplat(0);
+    for (ptrdiff_t i = 0; i < count; i++) {
+        vfloat column = {0};
+        KILN_UNROLL
+        for (int lane = 0; lane < KILN_LANES; lane++)
+            column[lane] = x[lane * count + i];
+        peak = vat_least(peak, columns[i] = column);
+    }
+    for (ptrdiff_t i = 0; i < count; i++)
+        total += columns[i] = vexp_quick(columns[i] - peak);
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const vfloat column = columns[i] * (1.0f / total);
+        KILN_UNROLL
+        for (int lane = 0; lane < KILN_LANES; lane++)
+            y[lane * count + i] = column[lane];
+    }
+}
+
 static void do_softmax_rows(const kiln_thread *thread, const void *job, ptrdiff_t begin, ptrdiff_t end) {
     (void)thread;
     const kiln_softmax_layer *layer = job;
     const ptrdiff_t count = layer->columns;
+    for (; count <= SHORT_ROW && begin + KILN_LANES <= end; begin += KILN_LANES)
+        soften_short_rows(layer->x + begin * count, layer->y + begin * count, count);
     for (ptrdiff_t row = begin; row < end; row++) {
         const float *x = layer->x + row * count;
         float *y = layer->y + row * count;

@@ -63,21 +63,34 @@ enum { KILN_HALF_PANEL_VECTORS = (KILN_PANEL_VECTORS + 1) / 2 };
 /* kiln_multiply_panel with other arithmetic. */
 KILN_API void kiln_multiply_panel_with(kiln_tile_loops loops, const kiln_panel_product *product);
 
-/* A tile loop takes so many steps in depth at a time, and prefetches so often in each pass. Unrolling is worth a
- * seventh of the speed where the core's other hardware thread is busy. */
-enum { KILN_UNROLLED_STEPS = 8, KILN_PREFETCHES_PER_PASS = 3 };
+/* A tile loop takes so many steps in depth at a time. Unrolling is worth a seventh of the speed where the core's other
+ * hardware thread is busy. */
+enum { KILN_UNROLLED_STEPS = 8 };
 
-KILN_INLINE uintptr_t kiln_first_prefetch(const kiln_panel_product *p, ptrdiff_t row, ptrdiff_t step) {
-    return step ? (uintptr_t)p->upcoming + row * p->upcoming_bytes / p->rows : (uintptr_t)p->b;
+/* `upcoming` is fetched in several parts side by side, since one stream gets only half of the memory's bandwidth. */
+enum { KILN_PREFETCHED_PARTS = 4 };
+
+KILN_INLINE ptrdiff_t kiln_prefetched_part(const kiln_panel_product *p) {
+    return (size_t)p->upcoming_bytes / KILN_PREFETCHED_PARTS;
 }
 
-KILN_INLINE uintptr_t kiln_prefetch_pass(uintptr_t upcoming, ptrdiff_t step) {
+KILN_INLINE uintptr_t kiln_first_prefetch(const kiln_panel_product *p, ptrdiff_t row, ptrdiff_t step) {
+    return step ? (uintptr_t)p->upcoming + row * kiln_prefetched_part(p) / p->rows : (uintptr_t)p->b;
+}
+
+KILN_INLINE void kiln_prefetch_parts(uintptr_t upcoming, ptrdiff_t part) {
     KILN_UNROLL
-    for (int i = 0; i < KILN_PREFETCHES_PER_PASS; i++, upcoming += step) {
+    for (int i = 0; i < KILN_PREFETCHED_PARTS; i++, upcoming += part) {
         KILN_PIN(upcoming);
         __builtin_prefetch((const void *)upcoming, 0, 2);
     }
-    return upcoming;
+}
+
+/* Moves on by `step` bytes in each part, which is at most two cache lines. */
+KILN_INLINE uintptr_t kiln_prefetch_pass(uintptr_t upcoming, ptrdiff_t part, ptrdiff_t step) {
+    kiln_prefetch_parts(upcoming, part);
+    if (step > KILN_CACHE_LINE) kiln_prefetch_parts(upcoming + KILN_CACHE_LINE, part);
+    return upcoming + step;
 }
 
 /* Points `a` at the rows of A for the tile that begins at `row`, and asks for what the next panel's tile will end with.

@@ -45,29 +45,43 @@ KILN_INLINE vint vlane_numbers(void) {
     return lanes;
 }
 
-/* The first `count` lanes, or all of them if there are no more; the others are `fill`. */
-KILN_INLINE vfloat vload_first(const float *from, ptrdiff_t count, float fill) {
-    if (count >= KILN_LANES) return vload(from);
-    vfloat x = vsplat(fill);
-    for (ptrdiff_t lane = 0; lane < count; lane++)
-        x[lane] = from[lane];
-    return x;
-}
-
-KILN_INLINE void vstore_first(float *to, vfloat x, ptrdiff_t count) {
-    if (count >= KILN_LANES)
-        vstore(to, x);
-    else
-        for (ptrdiff_t lane = 0; lane < count; lane++)
-            to[lane] = x[lane];
-}
-
 KILN_INLINE vfloat vselect(vint mask, vfloat yes, vfloat no) {
 #if KILN_AVX
     return __builtin_ia32_blendvps256(no, yes, (vfloat)mask);
 #else
     return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
 #endif
+}
+
+KILN_INLINE vint vfirst_lanes(ptrdiff_t count) { return vlane_numbers() < (int32_t)kiln_least(count, KILN_LANES); }
+
+/* Copies fewer floats than a vector holds, in pieces of fixed sizes. A masked store is slower than that on AMD. */
+KILN_INLINE void kiln_copy_few(void *to, const void *from, ptrdiff_t count) {
+    KILN_UNROLL
+    for (int piece = KILN_LANES / 2; piece > 0; piece /= 2) {
+        const ptrdiff_t done = (count & -(2 * piece)) * sizeof(float);
+        if (count & piece) memcpy((char *)to + done, (const char *)from + done, piece * sizeof(float));
+    }
+}
+
+/* The first `count` lanes, or all of them if there are no more; the others are `fill`. */
+KILN_INLINE vfloat vload_first(const float *from, ptrdiff_t count, float fill) {
+    if (count >= KILN_LANES) return vload(from);
+#if KILN_AVX
+    const vint wanted = vfirst_lanes(count);
+    return (vfloat)((vint)__builtin_ia32_maskloadps256((const vfloat *)from, wanted) | (~wanted & (vint)vsplat(fill)));
+#else
+    vfloat x = vsplat(fill);
+    kiln_copy_few(&x, from, count);
+    return x;
+#endif
+}
+
+KILN_INLINE void vstore_first(float *to, vfloat x, ptrdiff_t count) {
+    if (count >= KILN_LANES)
+        vstore(to, x);
+    else
+        kiln_copy_few(to, &(vfloat[]){x}, count);
 }
 
 /* a * b + c, in one rounding where the target can. */
@@ -90,6 +104,14 @@ KILN_INLINE vfloat vaccumulate(vfloat sum, vfloat a, vfloat b) {
 #else
     return vfma(a, b, sum);
 #endif
+}
+
+/* For a vector that several multiplications use. GCC would load it again for each, and loads are the scarcer. */
+KILN_INLINE vfloat vin_register(vfloat x) {
+#if KILN_AVX && !defined(__clang__)
+    __asm__("" : "+x"(x));
+#endif
+    return x;
 }
 
 /* The two bounds keep a NaN in `x`. What a NaN in the bound gives depends on the target. */

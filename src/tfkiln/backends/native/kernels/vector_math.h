@@ -56,6 +56,14 @@ KILN_INLINE vfloat vexp_quick(vfloat x) {
     return near_one * vpower_of_two(reduced.exponent);
 }
 
+/* e^x - 1 within 2.5 ulp. */
+KILN_INLINE vfloat vexpm1(vfloat x) {
+    vreduced reduced = vreduce_ln2(vclamp(x, -20.0f, 89.0f));
+    /* Half of the result is worked out, since 2^n itself may overflow. */
+    vfloat near_zero = vexpm1_reduced(reduced.rest), half = vpower_of_two(reduced.exponent - 1);
+    return vcopysign(vselect(vabs(x) < 0.3f, near_zero, 2.0f * vfma(near_zero, half, half - 0.5f)), x);
+}
+
 /* ln x within 1.5 ulp. */
 KILN_INLINE vfloat vlog(vfloat x) {
     const float infinity = __builtin_inff();
@@ -71,6 +79,13 @@ KILN_INLINE vfloat vlog(vfloat x) {
     vfloat result = vfma(n, vsplat(0x1.62e4p-1f), f + small);
     vfloat special = vselect(x == 0.0f, vsplat(-infinity), vselect(x < 0.0f, vsplat(__builtin_nanf("")), x));
     return vselect((x > 0.0f) & (x < infinity), result, special);
+}
+
+/* ln(1 + x) within 2.5 ulp. */
+KILN_INLINE vfloat vlog1p(vfloat x) {
+    /* The second term makes up for the rounding of the sum. */
+    vfloat sum = 1.0f + x, lost = (x - (sum - 1.0f)) / sum;
+    return vcopysign(vlog(sum) + vselect(lost == lost, lost, vsplat(0)), x);
 }
 
 /* 1 / (1 + e^-x) within 4 ulp. Results under 2^-126 may be 0. */

@@ -40,39 +40,60 @@ KILN_INLINE void unpack_panel(kiln_format format, const kiln_weights *w, const c
     }
 }
 
-/* Adds the row `a` times KILN_STREAMS panels to `totals`. Several streams keep more memory reads in flight than one. */
-KILN_INLINE void stream_panels(kiln_format format, const kiln_weights *w, const char *const panels[KILN_STREAMS],
-                               const float *a, float *totals) {
-    enum { VECTORS = KILN_STREAMS * KILN_PANEL_VECTORS };
-    ptrdiff_t offset = 0;
-    for (const float *end = a + w->depth; a < end;) {
-        vfloat sums[VECTORS];
+/* The panels that are read side by side, and the products of each row with them. */
+typedef struct {
+    _Alignas(KILN_CACHE_LINE) float totals[KILN_STREAMED_ROWS * KILN_MOST_STREAMS * KILN_PANEL]; /* [row][stream][16] */
+    const char *panels[KILN_MOST_STREAMS];
+} panel_streams;
+
+/* Adds to `sums`, which are laid out like the totals, the products with one group of rows of each panel. */
+KILN_INLINE void add_group(kiln_format format, const int rows, vfloat sums[], const char *const panels[],
+                           ptrdiff_t offset, const float *a, ptrdiff_t a_row) {
+    const int vectors = kiln_streams_for(rows) * KILN_PANEL_VECTORS;
+    KILN_UNROLL
+    for (int k = 0; k < rows_per_group(format); k++) {
         KILN_UNROLL
-        for (int i = 0; i < VECTORS; i++)
+        for (int i = 0; i < vectors; i++) {
+            vfloat weights = load_weights(format, panels[i / KILN_PANEL_VECTORS] + offset, k, i % KILN_PANEL_VECTORS);
+            if (rows > 1) weights = vin_register(weights);
+            KILN_UNROLL
+            for (int row = 0; row < rows; row++)
+                sums[row * vectors + i] = vaccumulate(sums[row * vectors + i], vsplat(a[row * a_row + k]), weights);
+        }
+    }
+}
+
+/* Adds the products to the totals. Several streams keep more memory reads in flight than one. */
+KILN_INLINE void stream_panels(kiln_format format, const int rows, const kiln_block_product *p, panel_streams *s) {
+    const int streams = kiln_streams_for(rows), vectors = streams * KILN_PANEL_VECTORS;
+    const int groups_at_once = rows == 1 ? KILN_CACHE_LINE / bytes_per_group(format) : 1;
+    const ptrdiff_t a_row = p->a_row;
+    const char *const panels[] = {s->panels[0], s->panels[1], s->panels[2], s->panels[3]};
+    ptrdiff_t offset = 0;
+    for (const float *a = p->a, *end = a + p->weights->depth; a < end;) {
+        vfloat sums[KILN_STREAMED_ROWS * KILN_MOST_STREAMS * KILN_PANEL_VECTORS];
+        KILN_UNROLL
+        for (int i = 0; i < rows * vectors; i++)
             sums[i] = vsplat(0);
         const ptrdiff_t scales = offset;
         if (has_scales(format)) offset += sizeof(float[KILN_PANEL]);
-        for (const float *block_end = a + w->block; a < block_end; a += rows_per_group(format)) {
-            /* Narrow weights take so many instructions a line that the core would not look far enough ahead. */
-            if (format != KILN_FLOAT32 && (offset & (KILN_CACHE_LINE - 1)) == 0) {
-                KILN_UNROLL
-                for (int i = 0; i < KILN_STREAMS; i++)
-                    __builtin_prefetch(panels[i] + offset + 12 * KILN_CACHE_LINE);
-            }
+        const float *const block_end = a + p->weights->block;
+        while (block_end - a >= groups_at_once * rows_per_group(format)) {
+            /* With more than a few instructions a line, the core would not look far enough ahead. */
             KILN_UNROLL
-            for (int i = 0; i < VECTORS; i++) {
-                const char *group = panels[i / KILN_PANEL_VECTORS] + offset;
-                KILN_UNROLL
-                for (int row = 0; row < rows_per_group(format); row++)
-                    sums[i] = vfma(vsplat(a[row]), load_weights(format, group, row, i % KILN_PANEL_VECTORS), sums[i]);
-            }
-            offset += bytes_per_group(format);
+            for (int i = 0; i < streams; i++)
+                if (format != KILN_FLOAT32 || rows > 1) __builtin_prefetch(panels[i] + offset + 12 * KILN_CACHE_LINE);
+            KILN_UNROLL
+            for (int i = 0; i < groups_at_once; i++, a += rows_per_group(format), offset += bytes_per_group(format))
+                add_group(format, rows, sums, panels, offset, a, a_row);
         }
+        for (; groups_at_once > 1 && a < block_end; a += rows_per_group(format), offset += bytes_per_group(format))
+            add_group(format, rows, sums, panels, offset, a, a_row);
         KILN_UNROLL
-        for (int i = 0; i < VECTORS; i++) {
-            const float *scale = (const float *)(panels[i / KILN_PANEL_VECTORS] + scales);
+        for (int i = 0; i < rows * vectors; i++) {
+            const float *scale = (const float *)(panels[i % vectors / KILN_PANEL_VECTORS] + scales);
             if (has_scales(format)) sums[i] *= vload(scale + i % KILN_PANEL_VECTORS * KILN_LANES);
-            vstore(totals + i * KILN_LANES, vload(totals + i * KILN_LANES) + sums[i]);
+            vstore(s->totals + i * KILN_LANES, vload(s->totals + i * KILN_LANES) + sums[i]);
         }
     }
 }
@@ -87,43 +108,55 @@ KILN_INLINE void stream_panels(kiln_format format, const kiln_weights *w, const 
     case KILN_INT4: function(KILN_INT4, __VA_ARGS__); break;                                                           \
     }
 
-/* One row of the product, in up to KILN_STREAMS panels that are `spacing` apart. */
-static void multiply_row(const kiln_block_product *p, ptrdiff_t row, ptrdiff_t first, ptrdiff_t spacing) {
+/* The product in a few panels that are `spacing` apart. */
+KILN_INLINE void multiply_few_rows(const int rows, const kiln_block_product *p, ptrdiff_t first, ptrdiff_t spacing) {
     const kiln_weights *w = p->weights;
-    const char *panels[KILN_STREAMS];
-    ptrdiff_t places[KILN_STREAMS], columns[KILN_STREAMS];
-    _Alignas(KILN_CACHE_LINE) float totals[KILN_STREAMS][KILN_PANEL];
-    for (int i = 0; i < KILN_STREAMS; i++) {
-        /* A stream with no panel left repeats the first, whose lines are in the cache by then, and keeps no column. */
-        const bool spare = first + i * spacing >= p->panels.end;
-        const ptrdiff_t panel = spare ? first : first + i * spacing;
-        panels[i] = kiln_panel_at(w, panel);
-        places[i] = row * p->c_row + (panel - p->panels.begin) * KILN_PANEL;
-        columns[i] = spare ? 0 : kiln_columns_in(w->columns, panel);
-        for (int lane = 0; lane < KILN_PANEL; lane += KILN_LANES)
-            vstore(totals[i] + lane, w->bias ? vload(w->bias + panel * KILN_PANEL + lane) : vsplat(0));
-        if (p->addend) __builtin_prefetch(p->addend + places[i]);
+    const int streams = kiln_streams_for(rows);
+    panel_streams s;
+    ptrdiff_t places[KILN_STREAMED_ROWS * KILN_MOST_STREAMS], columns[KILN_STREAMED_ROWS * KILN_MOST_STREAMS];
+    memset(s.panels, 0, sizeof s.panels);
+    for (int row = 0, i = 0; row < rows; row++) {
+        for (int stream = 0; stream < streams; stream++, i++) {
+            /* A stream with no panel left repeats the first, whose lines are in the cache by then, and keeps nothing.
+             */
+            const bool spare = first + stream * spacing >= p->panels.end;
+            const ptrdiff_t panel = spare ? first : first + stream * spacing;
+            s.panels[stream] = kiln_panel_at(w, panel);
+            places[i] = row * p->c_row + (panel - p->panels.begin) * KILN_PANEL;
+            columns[i] = spare ? 0 : kiln_columns_in(w->columns, panel);
+            for (int lane = 0; lane < KILN_PANEL; lane += KILN_LANES)
+                vstore(s.totals + i * KILN_PANEL + lane,
+                       w->bias ? vload(w->bias + panel * KILN_PANEL + lane) : vsplat(0));
+            if (p->addend) __builtin_prefetch(p->addend + places[i]);
+            __builtin_prefetch(p->c + places[i], 1);
+        }
     }
-    WITH_FORMAT(w->format, stream_panels, w, panels, p->a + row * p->a_row, totals[0])
-    for (int i = 0; p->addend && i < KILN_STREAMS; i++)
+    WITH_FORMAT(w->format, stream_panels, rows, p, &s)
+    for (int i = 0; p->addend && i < rows * streams; i++) {
+        float *totals = s.totals + i * KILN_PANEL;
         for (int lane = 0; lane < columns[i]; lane += KILN_LANES)
-            vstore(totals[i] + lane,
-                   vload(totals[i] + lane) + vload_first(p->addend + places[i] + lane, columns[i] - lane, 0));
-    kiln_activate_panel(&w->activation, totals[0], KILN_STREAMS, KILN_PANEL);
-    for (int i = 0; i < KILN_STREAMS; i++)
+            vstore(totals + lane,
+                   vload(totals + lane) + vload_first(p->addend + places[i] + lane, columns[i] - lane, 0));
+    }
+    kiln_activate_panel(&w->activation, s.totals, rows * streams, KILN_PANEL);
+    for (int i = 0; i < rows * streams; i++)
         for (int lane = 0; lane < columns[i]; lane += KILN_LANES)
-            vstore_first(p->c + places[i] + lane, vload(totals[i] + lane), columns[i] - lane);
+            vstore_first(p->c + places[i] + lane, vload(s.totals + i * KILN_PANEL + lane), columns[i] - lane);
+}
+
+/* Each stream has a run of panels to itself, so that it reads on without a jump. */
+KILN_INLINE void stream_block(const int rows, const kiln_block_product *p) {
+    const ptrdiff_t spacing = kiln_groups_of(p->panels.end - p->panels.begin, kiln_streams_for(rows));
+    for (ptrdiff_t first = p->panels.begin; first < p->panels.begin + spacing; first++)
+        multiply_few_rows(rows, p, first, spacing);
 }
 
 KILN_API void kiln_multiply_block(const kiln_block_product *p) {
     const kiln_weights *w = p->weights;
-    if (p->rows <= KILN_STREAMED_ROWS) {
-        /* Each stream has a run of panels to itself, so that it reads on without a jump. */
-        const ptrdiff_t spacing = kiln_groups_of(p->panels.end - p->panels.begin, KILN_STREAMS);
-        for (ptrdiff_t first = p->panels.begin; first < p->panels.begin + spacing; first++)
-            for (ptrdiff_t row = 0; row < p->rows; row++)
-                multiply_row(p, row, first, spacing);
-        return;
+    switch (p->rows) {
+    case 1: stream_block(1, p); return;
+    case 2: stream_block(2, p); return;
+    case KILN_STREAMED_ROWS: stream_block(KILN_STREAMED_ROWS, p); return;
     }
     for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel++) {
         kiln_panel_product product = kiln_product_in_panel(p, panel);

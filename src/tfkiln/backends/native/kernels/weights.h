@@ -36,8 +36,13 @@ typedef struct {
 
 KILN_API void kiln_multiply_block(const kiln_block_product *product);
 
-/* With so few rows that reading the weights takes longer than multiplying, this many panels are read side by side. */
-enum { KILN_STREAMED_ROWS = 2, KILN_STREAMS = KILN_TILE_ROWS > 3 ? 4 : 2 };
+/* With so few rows that reading the weights takes longer than multiplying, several panels are read side by side. */
+enum { KILN_STREAMED_ROWS = 3, KILN_MOST_STREAMS = 4 };
+
+/* How many: as many as leave their sums in registers. */
+KILN_INLINE int kiln_streams_for(ptrdiff_t rows) {
+    return rows > KILN_STREAMED_ROWS ? 1 : KILN_TILE_ROWS > 3 ? KILN_MOST_STREAMS + 1 - rows : 1 + (rows == 1);
+}
 
 KILN_INLINE ptrdiff_t kiln_panel_count(const kiln_weights *w) { return kiln_groups_of(w->columns, KILN_PANEL); }
 

@@ -58,7 +58,8 @@ KILN_INLINE void scatter_patch(const int tile, const kiln_winograd_layer *layer,
             pixels[i][j] = inside ? layer->x + (kiln_input_row(w, corner, 0, i) + x) * w->channels : NULL;
         }
     }
-    for (ptrdiff_t channel = 0, channels = w->channels; channel < channels; channel += KILN_LANES) {
+    for (ptrdiff_t next = 0, channels = w->channels; next < channels; next += KILN_LANES) {
+        const ptrdiff_t channel = kiln_least(next, channels - KILN_LANES); /* The last vector may overlap. */
         vfloat rows[LARGEST_PATCH][LARGEST_PATCH], line[LARGEST_PATCH], transformed[LARGEST_PATCH];
         for (int i = 0; i < size; i++) {
             KILN_UNROLL
@@ -101,8 +102,9 @@ KILN_INLINE void gather_tile(const int tile, const float *from, ptrdiff_t stride
     }
 }
 
-/* Adds the bias and the addend to one panel of a tile, and activates it into its place in y. */
-static void finish_tile(const kiln_winograd_layer *layer, kiln_pixel corner, ptrdiff_t column, const float *pixels) {
+/* Adds the bias and the addend to `count` columns of a tile, activates them, and puts them in their place in y. */
+KILN_INLINE void finish_tile(const kiln_winograd_layer *layer, kiln_pixel corner, ptrdiff_t column, ptrdiff_t count,
+                             float *pixels) {
     const kiln_window *w = layer->window;
     const ptrdiff_t columns = layer->weights.columns;
     const ptrdiff_t down = kiln_least(layer->tile, w->height.out - corner.y);
@@ -111,17 +113,21 @@ static void finish_tile(const kiln_winograd_layer *layer, kiln_pixel corner, ptr
     for (ptrdiff_t i = 0; i < down; i++, pixels += layer->tile * KILN_PANEL) {
         const ptrdiff_t place =
             ((corner.image * w->height.out + corner.y + i) * w->width.out + corner.x) * columns + column;
-        float *y = layer->y + place;
+        /* A panel that y has no room for is finished where it is. */
+        float *to = count == KILN_PANEL ? layer->y + place : pixels;
+        const ptrdiff_t stride = count == KILN_PANEL ? columns : KILN_PANEL;
         for (ptrdiff_t j = 0; j < across; j++) {
             KILN_UNROLL
             for (int lane = 0; lane < KILN_PANEL; lane += KILN_LANES) {
                 vfloat sum = vload(pixels + j * KILN_PANEL + lane);
                 if (bias) sum += vload(bias + column + lane);
-                if (addend) sum += vload(addend + place + j * columns + lane);
-                vstore(y + j * columns + lane, sum);
+                if (addend && lane < count) sum += vload_first(addend + place + j * columns + lane, count - lane, 0);
+                vstore(to + j * stride + lane, sum);
             }
         }
-        kiln_activate_panel(&layer->weights.activation, y, across, columns);
+        kiln_activate_panel(&layer->weights.activation, to, across, stride);
+        for (ptrdiff_t j = 0; count < KILN_PANEL && j < across; j++)
+            kiln_copy(layer->y + place + j * columns, pixels + j * KILN_PANEL, count);
     }
 }
 
@@ -133,12 +139,14 @@ typedef struct {
 } tile_store;
 
 static tile_store store_tiles_at(float *values, kiln_range tiles, ptrdiff_t channels) {
-    return (tile_store){values, channels, (tiles.end - tiles.begin) * channels + KILN_PANEL};
+    const ptrdiff_t lines = kiln_groups_of((tiles.end - tiles.begin) * channels, KILN_PANEL) | 1;
+    return (tile_store){values, channels, lines * KILN_PANEL};
 }
 
 static void multiply_places(const kiln_winograd_layer *layer, kiln_range tiles, kiln_range panels, tile_store patches,
                             tile_store products) {
     kiln_weights matrix = layer->weights;
+    matrix.columns = kiln_round_up(matrix.columns, KILN_PANEL); /* The store has room for whole panels. */
     matrix.bias = NULL;
     matrix.activation.function = KILN_IDENTITY;
     const int places = (layer->tile + 2) * (layer->tile + 2);
@@ -168,7 +176,11 @@ static void finish_tiles(const kiln_winograd_layer *layer, kiln_range tiles, kil
                 gather_tile(2, from, products.place_stride, pixels);
             else
                 gather_tile(4, from, products.place_stride, pixels);
-            finish_tile(layer, corner, panel * KILN_PANEL, pixels);
+            const ptrdiff_t count = kiln_columns_in(layer->weights.columns, panel);
+            if (count == KILN_PANEL)
+                finish_tile(layer, corner, panel * KILN_PANEL, KILN_PANEL, pixels);
+            else
+                finish_tile(layer, corner, panel * KILN_PANEL, count, pixels);
         }
     }
 }

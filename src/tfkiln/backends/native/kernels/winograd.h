@@ -8,9 +8,9 @@
 
 #include "dense.h"
 
-/* Input and output channels are multiples of 16.
+/* There are at least 16 input channels.
  *
- * Scratch: (tile + 2)^2 * (block_tiles * (channels + 16 * block_panels) + 32) floats. */
+ * Scratch: (tile + 2)^2 * (block_tiles * (channels + 16 * block_panels) + 48) floats. */
 typedef struct {
     int tile; /* 2 or 4. */
     ptrdiff_t block_tiles, block_panels;

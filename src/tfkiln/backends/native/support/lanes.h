@@ -11,7 +11,6 @@ typedef int8_t vbytes __attribute__((vector_size(KILN_LANES), aligned(1), may_al
 typedef int32_t kiln_word __attribute__((may_alias));
 
 KILN_INLINE vint vsplat_int(int32_t x) { return x + (vint){0}; }
-KILN_INLINE vint vfirst_lanes(int64_t count) { return vlane_numbers() < (int32_t)kiln_least(count, KILN_LANES); }
 KILN_INLINE vint vselect_int(vint mask, vint yes, vint no) { return (mask & yes) | (~mask & no); }
 
 KILN_INLINE vint vcount_from(int64_t first, int64_t step) {
@@ -22,9 +21,7 @@ KILN_INLINE vfloat vget(const void *from, int64_t stride, int64_t count) {
     const kiln_word *words = from;
     if (__builtin_expect(stride == 1 && count >= KILN_LANES, true)) return vload(from);
     if (stride == 0) return (vfloat)vsplat_int(*words);
-#if KILN_AVX
-    if (stride == 1) return __builtin_ia32_maskloadps256(from, vfirst_lanes(count));
-#endif
+    if (stride == 1) return vload_first(from, count, 0);
     vint x = {0};
     const int64_t last = count - 1;
     KILN_UNROLL
@@ -35,6 +32,8 @@ KILN_INLINE vfloat vget(const void *from, int64_t stride, int64_t count) {
 KILN_INLINE void vput(void *to, int64_t stride, int64_t count, vfloat x) {
     if (__builtin_expect(stride == 1 && count >= KILN_LANES, true))
         vstore(to, x);
+    else if (stride == 1)
+        vstore_first(to, x, count);
     else
         for (int64_t lane = 0; lane < KILN_LANES && lane < count; lane++)
             ((kiln_word *)to)[lane * stride] = ((vint)x)[lane];

@@ -39,18 +39,19 @@ def _describe_stack(value: Value, shape: Shape, transposed: bool) -> Struct:
 
 @dataclass
 class _Scores:
-    """What goes into a softmax: `scale` times a product, or its transpose, plus masks."""
+    """What goes into a softmax: `scale` and `gain` times a product, or its transpose, plus masks."""
 
     product: Op | None = None
     transposed: bool = False
     scale: float = 1.0
     masks: list[tuple[Value, Shape, float]] = field(default_factory=list)
     """Each with the shape that it broadcasts to, and its factor."""
+    gain: tuple[Value, Shape] | None = None
     ops: list[Op] = field(default_factory=list)
 
 
 def select_attention(plan: Plan, softmax: Op) -> None:
-    """matmul(softmax(matmul(q, k') * scale + mask), v)"""
+    """matmul(softmax(matmul(q, k') * scale * gain + mask), v)"""
     scores, weights, between = _trace_scores(plan, softmax), softmax.result, []
     while (second := plan.next_op(weights)) and second.name == "core.reshape":
         between.append(second)
@@ -74,10 +75,12 @@ def select_attention(plan: Plan, softmax: Op) -> None:
     if not isinstance(key_size, int) or not isinstance(value_size, int):
         return
 
-    inputs = {"q": q, "k": k, "v": v}
+    inputs = {"q": q, **_old_and_new(k, v)}
+    if scores.gain:
+        inputs["gain"] = _spread(b.wrap(scores.gain[0]), scores.gain[1], (*q.shape[:-1], keys))
     if scores.masks:
         inputs["mask"] = _joined_mask(b, scores, (*q.shape[:-1], keys))
-    views = {name: view_of(tensor.value) for name, tensor in inputs.items()}
+    views = {name: view_of(tensor.value, second.block) for name, tensor in inputs.items()}
     sizes = {name: tensor.shape[-2:] for name, tensor in inputs.items()} | {"y": (queries, value_size)}
     after, written = _trace_output(plan, second)
     batch, heads = _split_stack(stack, [*views.values(), written], [*(sizes[name] for name in views), sizes["y"]])
@@ -93,6 +96,7 @@ def select_attention(plan: Plan, softmax: Op) -> None:
         heads=heads,
         queries=queries,
         keys=keys,
+        new_keys=sizes["new_k"][0] if "new_k" in sizes else None,
         key_size=key_size,
         value_size=value_size,
         scale=scores.scale,
@@ -107,6 +111,22 @@ def select_attention(plan: Plan, softmax: Op) -> None:
 
 def _oriented(x: Tensor, transposed: bool) -> Tensor:
     return core.move_axis(x, -1, -2) if transposed else x
+
+
+def _old_and_new(k: Tensor, v: Tensor) -> dict[str, Tensor]:
+    """Keys and values, without the concatenation that joins a cache to those of the latest tokens."""
+    first, second = _two_parts(k), _two_parts(v)
+    if first and second and first[0].shape[-2] == second[0].shape[-2]:
+        return {"k": first[0], "new_k": first[1], "v": second[0], "new_v": second[1]}
+    return {"k": k, "v": v}
+
+
+def _two_parts(x: Tensor) -> list[Tensor]:
+    reshape = x.value.producer("core.reshape")
+    concat = (reshape.operands[0] if reshape else x.value).producer("core.concat")
+    if concat is None or len(concat.operands) != 2 or concat.result.type.shape[concat.attrs["axis"] :] != x.shape[-2:]:
+        return []
+    return x.builder.operands(concat)
 
 
 def _trace_scores(plan: Plan, softmax: Op) -> _Scores:
@@ -126,9 +146,9 @@ def _inner_operand(op: Op) -> Value | None:
     """The operand through which a product may be reached."""
     if op.name in ("core.reshape", "core.transpose"):
         return op.operands[0]
-    if op.name not in ("core.add", "core.mul", "core.div") or op.operands[0] is op.operands[1]:
+    if op.name not in ("core.add", "core.sub", "core.mul", "core.div") or op.operands[0] is op.operands[1]:
         return None
-    candidates = op.operands[:1] if op.kind == "div" else op.operands
+    candidates = op.operands[:1] if op.kind in ("sub", "div") else op.operands
     return next((x for x in candidates if x.type == op.result.type and x.constant is None and x.sole_user), None)
 
 
@@ -140,15 +160,18 @@ def _step_back(scores: _Scores, op: Op, inner: Value) -> bool:
     if op.kind == "reshape":
         return not scores.transposed or shape[-2:] == inner.type.shape[-2:]
     other = op.operands[op.operands[0] is inner]
-    if op.kind == "add":
-        shift = scalar_of(other)
-        if shift is None or not abs(shift * scores.scale) <= 1:  # A softmax is blind to a small shift.
-            scores.masks.append((other, shape, scores.scale))
-        return not scores.transposed
-    factor = scalar_of(other)
-    if factor:
-        scores.scale *= factor if op.kind == "mul" else 1 / factor
-    return bool(factor)
+    number = scalar_of(other)
+    if op.kind in ("add", "sub"):
+        if number is None or not abs(number * scores.scale) <= 1:  # A softmax is blind to a small shift.
+            scores.masks.append((other, shape, scores.scale if op.kind == "add" else -scores.scale))
+        return not scores.transposed and not scores.gain
+    if number:
+        scores.scale *= number if op.kind == "mul" else 1 / number
+        return True
+    if op.kind == "div" or scores.transposed or scores.gain:
+        return False
+    scores.gain = other, shape
+    return True
 
 
 def _joined_mask(b: core.Builder, scores: _Scores, shape: Shape) -> Tensor:
@@ -157,10 +180,12 @@ def _joined_mask(b: core.Builder, scores: _Scores, shape: Shape) -> Tensor:
     for value, full, factor in scores.masks:
         mask = b.wrap(value) if factor == 1 else b.wrap(value) * factor
         sums[full] = sums[full] + mask if full in sums else mask
-    first, *others = (
-        b.emit("reshape", b.emit("broadcast", mask, shape=full), shape=shape) for full, mask in sums.items()
-    )
+    first, *others = (_spread(mask, full, shape) for full, mask in sums.items())
     return sum(others, first)
+
+
+def _spread(x: Tensor, full: Shape, shape: Shape) -> Tensor:
+    return x.builder.emit("reshape", x.builder.emit("broadcast", x, shape=full), shape=shape)
 
 
 def _trace_output(plan: Plan, second: Op) -> tuple[list[Op], View]:

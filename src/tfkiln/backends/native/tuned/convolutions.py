@@ -102,10 +102,10 @@ def _winograd_tile(layer: Layer) -> int | None:
     if layer.window is None or layer.groups > 1 or layer.matrix.bits < 32:
         return None
     depth, height, width = layer.window.axes
-    channels, outputs = layer.depth // 9, layer.columns
+    channels, outputs = layer.depth // 9, whole_panels(layer.columns)
     if depth != Axis() or any((axis.taps, axis.stride, axis.dilation) != (3, 1, 1) for axis in (height, width)):
         return None
-    if channels % PANEL or outputs % PANEL or not np.isfinite(layer.matrix.values).all():
+    if channels < PANEL or not np.isfinite(layer.matrix.values).all():
         return None
 
     def cycles(tile: int | None) -> float:
@@ -122,7 +122,7 @@ def _call_winograd(plan: Plan, layer: Layer, tile: int) -> None:
     assert layer.window
     places, channels = (tile + 2) ** 2, layer.depth // 9
     block_tiles = min(max(_CACHED_FLOATS // (places * channels), 18), 48)
-    block_panels = min(layer.columns // PANEL, 4)
+    block_panels = min(whole_panels(layer.columns) // PANEL, 4)
     described = struct(
         "kiln_winograd_layer",
         tile=tile,
@@ -134,7 +134,7 @@ def _call_winograd(plan: Plan, layer: Layer, tile: int) -> None:
         addend=layer.epilogue.addend,
         y=layer.result,
     )
-    scratch = places * (block_tiles * (channels + PANEL * block_panels) + 2 * PANEL)
+    scratch = places * (block_tiles * (channels + PANEL * block_panels) + 3 * PANEL)
     plan.call("kiln_winograd", described, layer.result, layer.ops, scratch)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tfkiln.backends.native.tuned.calls import Pointer
-from tfkiln.ir import Dim, Op, Shape, Value
+from tfkiln.ir import Block, Dim, Op, Shape, Value
 from tfkiln.ir.dims import max_dim, min_dim, product
 
 _VIEWS = ("core.reshape", "core.transpose", "core.slice", "core.broadcast")
@@ -54,16 +54,23 @@ class View:
         return View.strided(self.start, (shape[axis] for axis in axes), (strides[axis] for axis in axes))
 
 
-def view_of(value: Value) -> View:
-    """Where the elements of `value` are, as far back as strides can say."""
+def view_of(value: Value, reader: Block | None = None) -> View:
+    """Where the elements of `value` are, as far back as strides can say.
+
+    Rows that were gathered outside the `reader`'s block are left gathered, since a loop reads them on every turn.
+    """
     ops = []
-    while op := value.producer(*_VIEWS):
+    while (op := value.producer(*_VIEWS)) and not (reader and op.block is not reader and _gathers_rows(op)):
         ops.append(op)
         value = op.operands[0]
     view = View.whole(value)
     for op in reversed(ops):
         view = _through(view, op) or _through(View.whole(op.operands[0]), op) or View.whole(op.result)
     return view
+
+
+def _gathers_rows(op: Op) -> bool:
+    return op.kind == "transpose" and op.attrs["axes"][-1] == len(op.attrs["axes"]) - 1
 
 
 def _through(view: View, op: Op) -> View | None:
