@@ -44,7 +44,9 @@ def _classes(x):
 @CASES.add
 def odd_mlp():
     """Three rows through dense layers of odd widths."""
-    return _stack(normal(3, 53), [L.Dense(300, "relu"), L.Dense(100, "elu"), L.Dense(50, "tanh"), L.Dense(7, "softmax")])
+    return _stack(
+        normal(3, 53), [L.Dense(300, "relu"), L.Dense(100, "elu"), L.Dense(50, "tanh"), L.Dense(7, "softmax")]
+    )
 
 
 @CASES.add
