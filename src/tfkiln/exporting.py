@@ -13,7 +13,7 @@ from tfkiln.ir import Module
 from tfkiln.rewrite.passes import Instruments
 from tfkiln.shrinking import Shrinking
 from tfkiln.tf.passes.custom_lists import keep_lists_custom
-from tfkiln.tf.passes.ranks import assume_ranks
+from tfkiln.tf.passes.ranks import assume_ranks, assume_vectors
 
 _WRITERS = {
     "tflite": ("tflite", "write_tflite"),
@@ -44,6 +44,7 @@ def export(
     if options.get("stage") != "tf":
         keep_unknown = any(map(options.get, _KEEPING_UNKNOWN))
         early_passes = [assume_ranks] if target in _NEEDING_RANKS else []
+        early_passes += [assume_vectors] if target == "c" else []
         early_passes += [keep_lists_custom] if options.get("legalize_custom_tensor_list_ops") else []
 
         def to_core(form: Module) -> Module:

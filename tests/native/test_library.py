@@ -1,5 +1,6 @@
 """Libraries from `--to c`, called from C, C++ and Python."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -163,6 +164,23 @@ def test_random_numbers_differ_between_calls_and_repeat_after_a_reset(tmp_path):
     first, second = library()["y"], library()["y"]
     library.reset()
     assert not np.array_equal(first, second) and np.array_equal(first, library()["y"])
+
+
+def test_an_input_of_any_rank_becomes_a_vector(tmp_path):
+    model = saved_function(lambda x: {"y": x * 2}, tmp_path / "saved", tf.TensorSpec(None, name="x"))
+    model.convert(tmp_path / "twice", to="c")
+    assert Library(tmp_path / "twice")(x=[1, 2, 3])["y"].tolist() == [2, 4, 6]
+
+
+def test_the_header_says_what_int8_levels_stand_for(tmp_path):
+    weights, x = normal(3, 4), normal(50, 3)
+    model = saved_function(lambda x: {"y": x @ weights}, tmp_path / "saved", tf.TensorSpec([None, 3], name="x"))
+    model.convert(tmp_path / "net", to="c", quantize="int8", calibration=[{"x": x}], io_type="int8")
+    defined = re.findall(r"#define NET_SERVING_DEFAULT_(\w+) \(?([^f)]+)", (tmp_path / "net" / "net.h").read_text())
+    number = {name: float(text) for name, text in defined}
+    levels = np.clip(np.rint(x / number["INPUTS_X_SCALE"]) + number["INPUTS_X_ZERO_POINT"], -128, 127)
+    y = number["OUTPUTS_Y_SCALE"] * (Library(tmp_path / "net")(x=levels)["y"] - number["OUTPUTS_Y_ZERO_POINT"])
+    np.testing.assert_allclose(y, x @ weights, atol=0.03 * np.abs(x @ weights).max())
 
 
 def test_all_blockers_come_at_once(tmp_path):

@@ -59,6 +59,17 @@ def assume_ranks(prepared: Module) -> None:
     prepared.attrs[_ASSUMED] = assumed
 
 
+def assume_vectors(prepared: Module) -> None:
+    """For a target that cannot leave a rank open: an input that the model takes at any rank becomes a vector."""
+    for entry in prepared.signatures.values():
+        function = prepared.functions[entry.function]
+        for argument in function.arguments[: len(entry.inputs)]:
+            if argument.type.dims is None:
+                argument.type = TensorType(argument.type.dtype, (OPEN,))
+                if _count_stuck(function) == math.inf:
+                    argument.type = TensorType(argument.type.dtype)
+
+
 def _give_lowest_rank(function: Function, argument: Value) -> None:
     """One that is reshaped by its own shape is valid at any rank, and is most likely a batch of rows."""
     is_batch = {user.name for user in argument.users} == {"tf.Shape", "tf.Reshape"}

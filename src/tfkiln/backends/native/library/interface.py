@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 
 from tfkiln.backends.native.codegen.elements import c_type
 from tfkiln.core.elementwise import real_dtype
+from tfkiln.core.quantised import Grid
 from tfkiln.ir import Array, Module, Signature, TensorType, Value
 from tfkiln.tf.passes.ranks import assumption_about
+from tfkiln.transforms.quantise.ends import grid_at_an_end
 
 MANIFEST = "library.json"
 
@@ -32,6 +34,8 @@ class Port:
     type: TensorType
     default: Array | None = None
     is_flat: bool = False
+    grid: Grid | None = None
+    """What its levels stand for, if it is a float tensor that was made int8."""
 
     @property
     def element(self) -> str:
@@ -75,7 +79,10 @@ def describe(key: str, identifier: str, signature: Signature, module: Module) ->
 
     def ports(names: Sequence[str], values: Sequence[Value], stem: str, defaults: dict[str, Array]) -> list[Port]:
         members = zip(names, identifiers(names, stem), values, strict=False)
-        return [Port(name, member, value.type, defaults.get(name)) for name, member, value in members]
+        return [
+            Port(name, member, value.type, defaults.get(name), grid=grid_at_an_end(value))
+            for name, member, value in members
+        ]
 
     inputs = ports(signature.inputs, function.arguments, "input", signature.defaults)
     inputs = [replace(port, is_flat=assumption_about(module, signature, port.name) == "flat") for port in inputs]
