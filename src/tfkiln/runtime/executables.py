@@ -95,7 +95,6 @@ def _link(function: Function, found: Partition, compile_cluster: Callable[[Funct
 
 def _native_compiler(options: Options) -> Callable[[Function], Call]:
     from tfkiln.backends import native
-    from tfkiln.backends.native.codegen import host_calls  # noqa: F401
 
     return lambda function: native.compile_function(function, options.threads)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.backends.native.codegen.elements import c_type
+from tfkiln.backends.native.codegen.host_calls import write_host_call
 from tfkiln.backends.native.codegen.scopes import Scope
 from tfkiln.backends.native.codegen.steps import STEPS, fail, shown_sizes, writes
 from tfkiln.backends.native.codegen.text import comment
@@ -14,6 +16,8 @@ from tfkiln.ir import Block, Function, Op, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
 
 _AT_HAND = ("kiln_slot *const slots = context->slots;", "const void *const *const constants = context->constants;")
+
+STEPS[HOST_CALL] = write_host_call
 
 
 def write_function(unit: Unit, name: str, function: Function, memory: MemoryPlan, labels: Sequence[str]) -> None:

@@ -5,17 +5,12 @@ fails. `words` has the address and then the sizes of each other operand, followe
 """
 
 from tfkiln.backends.native.codegen.scopes import Scope
-from tfkiln.backends.native.codegen.steps import fail, writes
-from tfkiln.ir import Op, OpSpec
+from tfkiln.backends.native.codegen.steps import fail
+from tfkiln.ir import Op
 from tfkiln.ir.dims import symbol_name
-from tfkiln.ir.specs import register_spec
-
-HOST_CALL = "core.host_call"
-register_spec(HOST_CALL, OpSpec(pure=False))
 
 
-@writes(HOST_CALL)
-def _host_call(scope: Scope, op: Op) -> None:
+def write_host_call(scope: Scope, op: Op) -> None:
     callback, *operands = op.operands
     words = [word for x in operands for word in (f"(intptr_t){scope.address(x)}", *map(scope.size, x.type.shape))]
     starts = []

@@ -3,6 +3,7 @@
 A thread then keeps one loop's weights in its cache, and the threads meet once instead of on every turn.
 """
 
+from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.backends.native.lowering import ops
 from tfkiln.ir import Block, Function, Op, Region, Role, Value
 from tfkiln.ir.dependencies import symbols_used, values_used
@@ -11,6 +12,8 @@ _LARGEST_FOR_ONE_THREAD = 1 << 20
 
 
 def pair_loops(function: Function) -> None:
+    if any(op.name == HOST_CALL for op in function.walk()):  # Those may change tables and queues, in their order.
+        return
     loops = [op for op in function.body if op.role is Role.LOOP and not op.binds]
     while loops:
         first = loops.pop(0)
