@@ -97,7 +97,7 @@ def test_a_user_can_lower_an_op_of_their_own(tmp_path):
 def snapshots(tmp_path, monkeypatch):
     """The folder of whole compiled models, moved so that the test starts with none."""
     folder = tmp_path / "models"
-    for module in ("tfkiln.api", "tfkiln.runtime.snapshots"):
+    for module in ("tfkiln.api", "tfkiln.runtime.cache_entries"):
         monkeypatch.setattr(f"{module}.MODEL_CACHE", str(folder))
     monkeypatch.setattr("tfkiln.tf.lowering.has_user_lowerings", lambda: False)
     return folder
@@ -115,8 +115,33 @@ def test_a_compiled_model_is_recalled_until_it_changes_or_its_entry_is_damaged(t
     with monkeypatch.context() as patch:
         patch.delattr("tfkiln.source.Source.read")
         assert answer() == [2, 6]
-    (entry,) = snapshots.iterdir()
-    entry.write_bytes(entry.read_bytes().replace(np.float32(3).tobytes(), np.float32(4).tobytes()))
+    for entry in snapshots.iterdir():
+        entry.write_bytes(entry.read_bytes().replace(np.float32(3).tobytes(), np.float32(4).tobytes()))
+    assert answer() == [2, 6]
+    for entry in snapshots.iterdir():
+        entry.write_bytes(entry.read_bytes()[:40])
     assert answer() == [2, 6]
     save([5, 3])
     assert answer() == [5, 6]
+
+
+def test_signatures_that_share_state_are_recalled_with_their_variables_as_saved(tmp_path, snapshots, monkeypatch):
+    module, spec = tf.Module(), [tf.TensorSpec([2], name="x")]
+    module.total = tf.Variable([1.0, 2.0])
+    module.add = tf.function(lambda x: {"y": module.total.assign_add(x)}, input_signature=spec)
+    module.scale = tf.function(lambda x: {"y": module.total * x}, input_signature=spec)
+    tf.saved_model.save(module, str(tmp_path / "model"), {"add": module.add, "scale": module.scale})
+
+    def answers(*keys):
+        run = tfkiln.load(tmp_path / "model").compile("native")
+        results = [run.signatures[key](x=[2, 3])["y"].tolist() for key in keys]
+        run.save(tmp_path / "checkpoint")
+        run.reset()
+        return results, [value.tolist() for value in run.variables.values()]
+
+    assert answers("add") == ([[3, 5]], [[1, 2]])
+    assert answers("add", "scale") == ([[3, 5], [6, 15]], [[1, 2]])
+    monkeypatch.delattr("tfkiln.source.Source.read")
+    assert answers("scale", "add", "add") == ([[2, 6], [3, 5], [5, 8]], [[1, 2]])
+    tf.train.Checkpoint(module).read(str(tmp_path / "checkpoint"))
+    assert module.total.numpy().tolist() == [5, 8]

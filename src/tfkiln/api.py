@@ -67,8 +67,8 @@ class Model:
         if fingerprint:
             from tfkiln.runtime import snapshots
 
-            if snapshot := snapshots.recall(fingerprint):
-                return Compiled(snapshot.module, snapshots.RecalledBuilds(snapshot, threads, afresh))
+            if outline := snapshots.recall_outline(fingerprint):
+                return Compiled(outline, snapshots.RecalledBuilds(fingerprint, outline, threads, afresh))
         builds = afresh()
         return Compiled(builds.prepared, builds)
 

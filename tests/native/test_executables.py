@@ -14,6 +14,7 @@ from tfkiln.backends import native
 from tfkiln.backends.native.compiler import build_program
 from tfkiln.backends.native.lowering import ops
 from tfkiln.backends.native.stages import lower
+from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.ir.dtypes import F32
 
 
@@ -35,6 +36,26 @@ def test_a_damaged_entry_is_built_again():
     assert build_program(traced(program, normal(5))).library.stat().st_ino == built
     library.write_bytes(library.read_bytes()[:100])
     assert native.compile_function(traced(program, normal(3)))(np.ones(2, np.float32))[0].tolist() == [1.1875] * 2
+
+
+def test_the_entries_that_were_used_longest_ago_are_evicted(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFKILN_CACHE", str(tmp_path))
+    toolchain = Toolchain()
+    used, unused = (toolchain.shared_library(f"int x = {x};", []) for x in range(2))
+    for age, library in enumerate((unused, used)):
+        os.utime(library, (100 - age, 100 - age))
+    toolchain.shared_library("int x = 0;", [])
+    monkeypatch.setattr("tfkiln.backends.native.toolchain._CAPACITY", 1.5 * used.stat().st_size)
+    assert toolchain.shared_library("int x = 2;", []).exists() and used.exists() and not unused.exists()
+
+
+def test_nothing_is_cached_from_sources_that_changed_under_the_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFKILN_CACHE", str(tmp_path))
+    toolchain = Toolchain()
+    monkeypatch.setattr("tfkiln.backends.native.toolchain.SOURCE_FOLDERS", [tmp_path])
+    with pytest.raises(tfkiln.Error, match="Start it again"):
+        toolchain.shared_library("int x;", [])
+    assert not any(toolchain.folder.iterdir())
 
 
 def test_no_compiler_is_an_error_with_a_remedy(monkeypatch):

@@ -97,6 +97,11 @@ class Module:
         self.functions[function.name] = function
         return function
 
+    def mutable_variables(self) -> dict[str, Variable]:
+        """Those that an entry point takes or gives, once variables are promoted."""
+        names = {name for entry in self.entry_points() for name in (*entry.reads, *entry.writes)}
+        return {name: variable for name, variable in self.variables.items() if name in names}
+
     def entry_points(self) -> list[Signature]:
         return [*self.signatures.values(), *([self.initializer] if self.initializer else [])]
 

@@ -5,16 +5,15 @@ from typing import Any
 
 from tfkiln import pipeline
 from tfkiln.ir import Function, Module, TensorType
-from tfkiln.ir.cloning import clone_function
 from tfkiln.rewrite.passes import Instruments, collector_paused
-from tfkiln.runtime.executables import Options, build, plan
+from tfkiln.runtime.executables import Options, build
 from tfkiln.runtime.host import Host
 from tfkiln.runtime.signatures import Build, CompiledSignature
 from tfkiln.transforms.randomness import fresh_seed, seed_randomness
 
 
 class FreshBuilds:
-    """With a `fingerprint`, native code that stands for the whole model is kept on disk under it."""
+    """With a `fingerprint`, native code that stands for a whole signature is kept on disk under it."""
 
     def __init__(
         self,
@@ -45,25 +44,20 @@ class FreshBuilds:
             executable = build(function, "reference" if runs_once else self._backend, self._host, self._options)
         if not is_random:
             return Build(executable.call, taken, executable.host_ops)
-        return Build(
-            lambda *arrays: executable.call(*arrays, fresh_seed()),
-            taken,
-            executable.host_ops,
-        )
+        return Build(lambda *arrays: executable.call(*arrays, fresh_seed()), taken, executable.host_ops)
 
     def _build_and_keep(self, function: Function, types: Sequence[TensorType]) -> Build | None:
         declared = [argument.type for argument in self.prepared.functions[function.name].arguments]
-        if not self._fingerprint or list(types) != declared:
+        is_signature = any(entry.function == function.name for entry in self.prepared.signatures.values())
+        if not self._fingerprint or not is_signature or list(types) != declared:
             return None
         from tfkiln.backends.native.compiler import build_program
         from tfkiln.backends.native.executable import load
+        from tfkiln.backends.native.stages import compiles_whole
         from tfkiln.runtime import snapshots
 
-        if not snapshots.can_keep(self.prepared):
-            return None
-        trial = clone_function(function)
-        if plan(trial, "native").clusters != [trial]:
+        if not snapshots.can_keep(self.prepared) or not compiles_whole(function):
             return None
         taken, program = [argument.type for argument in function.arguments], build_program(function)
-        snapshots.keep(self._fingerprint, self.prepared, taken, program)
+        snapshots.keep(self._fingerprint, self.prepared, function.name, taken, program)
         return Build(load(program, self._options.threads), taken)

@@ -25,8 +25,7 @@ class Compiled:
 
     def __init__(self, module: Module, builds: Builds) -> None:
         self._builds = builds
-        mutable = {name for entry in module.entry_points() for name in (*entry.reads, *entry.writes)}
-        self.variables = Variables({name: variable for name, variable in module.variables.items() if name in mutable})
+        self.variables = Variables(module.mutable_variables())
         self.signatures: dict[str, Any] = {key: RefusedSignature(error) for key, error in module.refused.items()}
         self.signatures |= {key: self._signature(module, entry) for key, entry in module.signatures.items()}
         self._initializer = self._signature(module, module.initializer) if module.initializer else None

@@ -58,8 +58,10 @@ class CompiledSignature:
                 array = feed[name]
                 arrays.append(array)
                 layout += array.dtype, array.shape, array.strides
-            call = self._ready[tuple(layout)]
+            call = self._ready.get(tuple(layout))
         except (KeyError, AttributeError):
+            call = None  # An error raised in here would be shown as caused by this one.
+        if call is None:
             return self._call_carefully(feed, tuple(layout))
         return dict(zip(self.outputs, call(*arrays)))  # noqa: B905
 

@@ -1,130 +1,114 @@
 """Keeps a model's native code and packed weights on disk, so that a new process need not read or compile the model.
 
-Only a model that has no state and compiles whole is kept. An entry that is damaged or out of date counts as absent.
+One entry has the model's outline: its signatures, and its mutable variables as they were saved. Each signature that
+compiles whole has another. An entry that is damaged or out of date counts as absent.
 """
 
-import contextlib
-import functools
-import json
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
-import numpy as np
-
 from tfkiln.backends.native.executable import Program, load
-from tfkiln.backends.native.toolchain import Toolchain, is_intact
-from tfkiln.errors import Error
-from tfkiln.files import MODEL_CACHE, cache_folder, evict, staged
-from tfkiln.ir import Array, Block, Function, Module, Region, Signature, TensorType
+from tfkiln.backends.native.toolchain import Toolchain, digest, is_intact
+from tfkiln.ir import Array, Block, Function, Module, Region, Signature, TensorType, Variable
 from tfkiln.ir.dims import symbol
 from tfkiln.ir.dtypes import dtype_named
+from tfkiln.runtime.cache_entries import read_entry, write_entry
 from tfkiln.runtime.compiled import Builds
 from tfkiln.runtime.signatures import Build, CompiledSignature
 
-_CAPACITY = 4 << 30
-_ALIGNMENT = 64
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """`module` has one signature, whose function is only its arguments. `assumed` are those that `program` takes."""
-
-    module: Module
-    assumed: list[TensorType]
-    program: Program
-
 
 def can_keep(module: Module) -> bool:
-    entry, *others = module.entry_points()
-    needs_more = others or module.refused or module.assets or len(module.functions) > 1
-    return not (needs_more or entry.reads or entry.writes or entry.defaults)
+    """Whether an outline says all that a compiled object needs to know of `module`."""
+    if module.initializer or module.refused or module.assets:
+        return False
+    is_numeric = all(variable.type.dtype.is_numeric for variable in module.mutable_variables().values())
+    return is_numeric and not any(signature.defaults for signature in module.signatures.values())
 
 
-def keep(fingerprint: str, module: Module, assumed: Sequence[TensorType], program: Program) -> None:
-    """The file is the checksum of what follows, a line of JSON, and the constants, each padded to stay aligned."""
-    ((key, signature),) = module.signatures.items()
-    constants = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in program.constants]
+def keep(fingerprint: str, module: Module, name: str, assumed: Sequence[TensorType], program: Program) -> None:
+    """`program` is the code of the function `name`, and takes arguments of the types `assumed`."""
     header = {
-        "toolchain": Toolchain().identity,
-        "signature": [key, signature.function, signature.inputs, signature.outputs],
-        "declared": [_spelt(argument.type) for argument in module.functions[signature.function].arguments],
         "assumed": [_spelt(type) for type in assumed],
         "program": [str(program.library), program.inputs, program.outputs, program.slot_count],
-        "constants": [len(constant) for constant in constants],
     }
-    checksum = 0
-    with contextlib.suppress(Error, OSError):  # A full or read-only cache only costs the next start its speed.
-        with staged(cache_folder(MODEL_CACHE) / fingerprint) as draft, draft.open("wb") as file:
-            file.write(bytes(4))
-            for piece in (np.frombuffer(f"{json.dumps(header)}\n".encode(), np.uint8), *constants):
-                for part in (piece, np.zeros(-(file.tell() + len(piece)) % _ALIGNMENT, np.uint8)):
-                    checksum = _crc(checksum, part)
-                    file.write(part.data)
-            file.seek(0)
-            file.write(checksum.to_bytes(4))
-        evict(cache_folder(MODEL_CACHE), _CAPACITY)
+    write_entry(_entry_name(fingerprint, name), header, program.constants)
+    _keep_outline(fingerprint, module)
 
 
-def recall(fingerprint: str) -> Snapshot | None:
-    try:
-        path = cache_folder(MODEL_CACHE) / fingerprint
-        with path.open("rb") as file:
-            checksum, line = int.from_bytes(file.read(4)), file.readline()
-            data = _aligned(path.stat().st_size)
-            file.seek(0)
-            file.readinto(data.data)
-        os.utime(path)
-    except OSError:
+def _entry_name(fingerprint: str, function: str) -> str:
+    return digest(fingerprint, function, Toolchain().identity)
+
+
+def _keep_outline(fingerprint: str, module: Module) -> None:
+    variables = module.mutable_variables()
+    saved = {name: variable.load() for name, variable in variables.items() if variable.load}
+    entries = module.signatures.items()
+    header = {
+        "signatures": {key: [s.function, s.inputs, s.outputs, s.reads, s.writes] for key, s in entries},
+        "functions": {s.function: [_spelt(type) for type in _declared(module, s.function)] for _, s in entries},
+        "variables": {name: [_spelt(variable.type), variable.checkpoint_key] for name, variable in variables.items()},
+        "saved": {name: _spelt(TensorType.of(array)) for name, array in saved.items()},
+    }
+    write_entry(fingerprint, header, list(saved.values()))
+
+
+def recall_outline(fingerprint: str) -> Module | None:
+    """A module whose functions are only their arguments."""
+    entry = read_entry(fingerprint)
+    if entry is None:
         return None
-    if not line or checksum != _crc(0, data[4:]):
-        return None
-    header, constants, end = json.loads(line), [], 4 + len(line)
-    library, inputs, outputs, slot_count = header["program"]
-    if header["toolchain"] != Toolchain().identity or not is_intact(Path(library)):
-        return None
-    for size in header["constants"]:
-        end += -end % _ALIGNMENT + size
-        constants.append(data[end - size : end])
-    key, name, input_names, output_names = header["signature"]
-    outline = Function(name, Region(Block(map(_type, header["declared"]))))
-    module = Module({name: outline}, {key: Signature(name, tuple(input_names), tuple(output_names))})
-    program = Program(Path(library), constants, inputs, outputs, slot_count)
-    return Snapshot(module, list(map(_type, header["assumed"])), program)
+    header, arrays = entry
+    functions = {name: Function(name, Region(Block(map(_type, types)))) for name, types in header["functions"].items()}
+    signatures = {key: Signature(name, *map(tuple, names)) for key, (name, *names) in header["signatures"].items()}
+    return Module(functions, signatures, {variable.name: variable for variable in _variables(header, arrays)})
+
+
+def _variables(header: dict[str, Any], arrays: list[Array]) -> Iterator[Variable]:
+    saved = zip(header["saved"].items(), arrays, strict=True)
+    values = {name: raw.view(dtype_named(dtype).numpy).reshape(shape) for (name, (dtype, shape)), raw in saved}
+    for name, (type, checkpoint_key) in header["variables"].items():
+        yield Variable(name, _type(type), values[name].view if name in values else None, checkpoint_key)
+
+
+def _declared(module: Module, function: str) -> list[TensorType]:
+    return [argument.type for argument in module.functions[function].arguments]
 
 
 def _spelt(type: TensorType) -> list[Any]:
-    return [type.dtype.name, *(dim if isinstance(dim, int) else str(dim) for dim in type.shape)]
+    return [type.dtype.name, type.dims and [dim if isinstance(dim, int) else str(dim) for dim in type.dims]]
 
 
 def _type(spelt: list[Any]) -> TensorType:
-    return TensorType(dtype_named(spelt[0]), tuple(dim if isinstance(dim, int) else symbol(dim) for dim in spelt[1:]))
-
-
-def _crc(checksum: int, data: Array) -> int:
-    return int(google_crc32c.extend(checksum, data))
-
-
-def _aligned(size: int) -> Array:
-    """Read into, not mapped: NumPy's memory gets huge pages, which kernels that stream weights gain from."""
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size]
+    dtype, sizes = spelt
+    dims = None if sizes is None else tuple(size if isinstance(size, int) else symbol(size) for size in sizes)
+    return TensorType(dtype_named(dtype), dims)
 
 
 class RecalledBuilds:
-    """Gives a snapshot's code, and turns to `afresh` only for a feed that the code does not fit."""
+    """Gives the code that was kept, and turns to `afresh` only for a signature or a feed that has none."""
 
-    def __init__(self, snapshot: Snapshot, threads: int | None, afresh: Callable[[], Builds]) -> None:
-        self._recalled = Build(load(snapshot.program, threads), snapshot.assumed)
-        self._module, self._afresh = snapshot.module, functools.cache(afresh)
+    def __init__(self, fingerprint: str, outline: Module, threads: int | None, afresh: Callable[[], Builds]) -> None:
+        self._fingerprint, self._outline, self._threads, self._afresh = fingerprint, outline, threads, afresh
+        self._fresh: Builds | None = None
 
     def build(self, name: str, types: Sequence[TensorType]) -> Build:
-        is_declared = list(types) == [argument.type for argument in self._module.functions[name].arguments]
-        return self._recalled if is_declared else self._afresh().build(name, types)
+        if list(types) == _declared(self._outline, name) and (recalled := self._recall(name)):
+            return recalled
+        self._fresh = self._fresh or self._afresh()
+        return self._fresh.build(name, types)
 
     def reset(self, initializer: CompiledSignature | None) -> None:
-        """There is no state."""
+        if self._fresh:
+            self._fresh.reset(initializer)
+
+    def _recall(self, name: str) -> Build | None:
+        entry = read_entry(_entry_name(self._fingerprint, name))
+        if entry is None:
+            return None
+        header, constants = entry
+        library, *layout = header["program"]
+        if not is_intact(Path(library)):
+            return None
+        program = Program(Path(library), constants, *layout)
+        return Build(load(program, self._threads), [_type(spelt) for spelt in header["assumed"]])

@@ -12,12 +12,10 @@ if TYPE_CHECKING:
     from tfkiln.backends.native.compiler import compile_function, profile_function
     from tfkiln.backends.native.footprint import arena_bytes, workspace_bytes
     from tfkiln.backends.native.library.writer import write_library
-    from tfkiln.backends.native.stages import accepts
     from tfkiln.backends.native.toolchain import NO_COMPILER, find_compiler
 
 __all__ = [
     "NO_COMPILER",
-    "accepts",
     "arena_bytes",
     "compile_function",
     "find_compiler",
@@ -28,7 +26,6 @@ __all__ = [
 
 _HOMES = {
     "NO_COMPILER": "toolchain",
-    "accepts": "stages",
     "arena_bytes": "footprint",
     "compile_function": "compiler",
     "find_compiler": "toolchain",

@@ -1,5 +1,7 @@
 """The way from optimised core to ops that C is written for, and which ops can take it."""
 
+from collections.abc import Sequence
+
 from tfkiln.backends.native import tuned
 from tfkiln.backends.native.codegen.elements import has_scalar_form
 from tfkiln.backends.native.lowering import rewrites
@@ -8,20 +10,24 @@ from tfkiln.backends.native.lowering.memory import MemoryPlan
 from tfkiln.backends.native.lowering.ownership import insert_copies
 from tfkiln.backends.native.lowering.strands import pair_loops
 from tfkiln.core import definition_of
-from tfkiln.ir import Function, Op
+from tfkiln.ir import Function, Op, Value
 from tfkiln.transforms.cse import merge_duplicates
 from tfkiln.transforms.dead_code import remove_dead_code
 from tfkiln.transforms.legalise import legalise
 
 
-def accepts(op: Op) -> bool:
-    """Whether `op`, with all that is nested in it, can become C."""
-    return all(map(accepts_alone, op.walk()))
+def compiles_whole(function: Function) -> bool:
+    ops = [op for op in function.walk() if op is not function.body.terminator]
+    return _are_plain([*function.arguments, *function.results]) and all(map(accepts_alone, ops))
+
+
+def _are_plain(values: Sequence[Value]) -> bool:
+    return all(value.type.dtype.is_numeric and value.type.dims is not None for value in values)
 
 
 def accepts_alone(op: Op) -> bool:
-    types = [value.type for value in (*op.operands, *op.results)]
-    if not op.name.startswith("core.") or not all(type.dtype.is_numeric and type.dims is not None for type in types):
+    """Whether `op` can become C, whatever its regions hold."""
+    if not op.name.startswith("core.") or not _are_plain([*op.operands, *op.results]):
         return False
     definition = definition_of(op)
     return definition is None or not definition.elementwise or definition.expand is not None or _has_own_code(op)

@@ -7,15 +7,18 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tfkiln.backends.processor import processor_identity
 from tfkiln.errors import Error
-from tfkiln.files import cache_folder, staged
+from tfkiln.files import cache_folder, evict, staged
 
 SOURCE_FOLDERS = [Path(__file__).parent / name for name in ("kernels", "support")]
 PORTABLE_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fno-math-errno", "-Wno-psabi")
 HOST_FLAG = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+_CAPACITY = 1 << 30
 NO_COMPILER = (
     "there is no C compiler. Install one (apt install gcc, or xcode-select --install on a Mac), or name it in CC."
 )
@@ -52,7 +55,7 @@ class Toolchain:
         self._command = [*compiler, *PORTABLE_FLAGS, HOST_FLAG, "-pipe"]
         installed = Path(compiler[0]).stat()
         self.identity = digest(
-            *self._command, f"{installed.st_size} {installed.st_mtime_ns}", _cpu(), _shipped_sources()
+            *self._command, f"{installed.st_size} {installed.st_mtime_ns}", processor_identity(), _shipped_sources()
         )
 
     def shared_library(self, text: str, sources: Iterable[str]) -> Path:
@@ -71,6 +74,8 @@ class Toolchain:
             compiled.result()
         lookup = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
         run_tool([*self._command, "-shared", *lookup, main, *objects, "-o", library, "-pthread", "-lm"])
+        with suppress(OSError):
+            evict(self.folder, _CAPACITY)
 
     def _object(self, name: str) -> Path:
         return self._cached(f"{digest(self.identity, name)}.o", lambda draft: self._compile(source_path(name), draft))
@@ -84,13 +89,20 @@ class Toolchain:
         if not is_intact(entry):
             with staged(checksum) as checksum_draft, staged(entry) as draft:
                 build(draft)
+                if _read_shipped_sources() != _shipped_sources():  # The entry would not be what its name says.
+                    raise Error("tfkiln's own files have changed since this process began. Start it again.")
                 checksum_draft.write_bytes(hashlib.sha256(draft.read_bytes()).digest())
         return entry
 
 
 def is_intact(entry: Path) -> bool:
+    """Asking counts as a use, which puts off the entry's eviction."""
+    checksum = entry.with_name(f"{entry.name}.sum")
+    with suppress(OSError):
+        os.utime(entry)
+        os.utime(checksum)
     try:
-        return hashlib.sha256(entry.read_bytes()).digest() == entry.with_name(f"{entry.name}.sum").read_bytes()
+        return hashlib.sha256(entry.read_bytes()).digest() == checksum.read_bytes()
     except OSError:
         return False
 
@@ -99,17 +111,8 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-@cache
-def _shipped_sources() -> str:
+def _read_shipped_sources() -> str:
     return digest(*(path.read_text() for folder in SOURCE_FOLDERS for path in sorted(folder.glob("*.[ch]"))))
 
 
-@cache
-def _cpu() -> str:
-    """NumPy has already asked the CPU what it can do."""
-    from numpy._core._multiarray_umath import __cpu_features__ as features  # type: ignore[import-not-found]
-
-    described = Path("/proc/cpuinfo")
-    lines = described.read_text().partition("\n\n")[0].splitlines() if described.exists() else []
-    named = [line for line in lines if line.startswith(("model", "flags", "Features", "CPU part"))]
-    return " ".join([platform.machine(), *(name for name, present in features.items() if present), *named])
+_shipped_sources = cache(_read_shipped_sources)
