@@ -35,10 +35,10 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
         signatures[key] = _signature(signature, source, lowered, bounds)
     goal = "compiling"
     if target and not blockers:
-        goal, blockers = _blockers_for(model, target)
+        goal, blockers = _blockers_for(model, target, bounds)
     return {
         "signatures": signatures,
-        "ops": _counts(op for op in prepared.walk()),
+        "ops": _counts(prepared.walk()),
         "variables": _variables(model._module, prepared),
         "goal": goal,
         "blockers": [asdict(blocker) for blocker in dict.fromkeys(blockers)],
@@ -124,11 +124,11 @@ def _variables(module: Module, prepared: Module) -> list[dict[str, Any]]:
     return [{"name": name, **_type(v.type), "mutable": name in mutable} for name, v in module.variables.items()]
 
 
-def _blockers_for(model: Model, target: str) -> tuple[str, list[Blocker]]:
+def _blockers_for(model: Model, target: str, bounds: Mapping[str, int]) -> tuple[str, list[Blocker]]:
     """The surest way to know whether a target takes a model is to write it."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            model.convert(Path(scratch) / "model", target)
+            model.convert(Path(scratch) / "model", target, bounds=bounds)
         except BlockedError as error:
             return error.goal, error.blockers
     return f"becoming {target}", []
