@@ -37,6 +37,8 @@ class Shrinking:
         self, source: Module, to_core: Callable[[Module], Module], target: str, threads: int | None = None
     ) -> Module:
         """`source` as core for a back end or a kind of file. The result must not be optimised again."""
+        if self.io_type == "int8" and target not in ("tflite", "c", "mlir"):
+            raise Error(f"the {target} target cannot say what int8 inputs stand for. Leave out --io-type int8.")
 
         def quantised(form: Module) -> Module:
             module = to_core(form)

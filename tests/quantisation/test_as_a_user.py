@@ -97,6 +97,7 @@ def test_every_way_of_giving_samples_gives_one_file(model, path, tmp_path, comma
         ({"calibration": FEEDS}, "--quantize int8"),
         ({"quantize": "fp16", "integer_only": True}, "--quantize int8"),
         ({"quantize": "int8", "calibration": FEEDS, "io_type": "uint8"}, "float32, int8"),
+        ({"quantize": "int8", "calibration": FEEDS, "io_type": "int8", "to": "graphdef"}, "cannot say"),
         ({"quantize": "int8", "calibration": FEEDS[0]}, "list of dicts"),
         ({"quantize": "int8", "calibration": [*FEEDS[:2], {"z": IMAGE}]}, "feed 3 .* no input 'z'"),
         ({"quantize": "int8", "calibration": [{}]}, "'x' must be fed"),
@@ -136,6 +137,20 @@ def test_calibration_sees_into_a_branch_in_a_loop(tmp_path, path, backend):
     assert quality(function, path, x[:5]) > 30
     y = model.compile(backend, quantize="int8", calibration=feeds)(x=x)["y"]
     assert 30 < decibels([function(x).numpy()], [y]) < 70
+
+
+def test_a_feed_calibrates_the_signatures_that_it_fits_and_leaves_state_alone(tmp_path):
+    module = tf.Module()
+    module.total = tf.Variable(tf.zeros([8, 32]))
+    rows = [{"x": feed["x"].reshape(8, 64)} for feed in FEEDS]
+    add = tf.function(lambda x: {"y": module.total.assign_add(x @ weights(64, 32))}, autograph=False)
+    other = tf.function(lambda z: {"y": z @ weights(64, 32, seed=1)}, autograph=False)
+    specs = {name: tf.TensorSpec([8, 64], name=name) for name in "xz"}
+    signatures = {"add": add.get_concrete_function(specs["x"]), "other": other.get_concrete_function(specs["z"])}
+    tf.saved_model.save(module, str(tmp_path), signatures=signatures)
+    run, x = tfkiln.load(tmp_path).compile("reference", quantize="int8", calibration=rows), IMAGE.reshape(8, 64)
+    with_inputs_rounded = decibels([x @ weights(64, 32)], [run.signatures["add"](x=x)["y"]])
+    assert 33 < with_inputs_rounded < decibels([x @ weights(64, 32, seed=1)], [run.signatures["other"](z=x)["y"]]) - 3
 
 
 # What stays in float
