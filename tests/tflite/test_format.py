@@ -7,6 +7,7 @@ from support.core_semantics import normal
 from support.litert import module_of, runner
 
 import tfkiln
+from tfkiln.analysis.memory import ORDERED
 from tfkiln.backends.tflite import write_tflite
 from tfkiln.formats import flatbuffer_model
 from tfkiln.formats.flatbuffer_tflite import BUILTINS, SCHEMA, TENSOR_TYPES
@@ -56,3 +57,16 @@ def test_a_file_cut_short_is_refused(path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(tfkiln.Error):
         tfkiln.load(path).compile("reference")
+
+
+def test_an_order_that_was_chosen_for_memory_is_pinned(path):
+    module = module_of(lambda b, x: [x * 2, x[::-1], x + 1], WEIGHTS, open_axes=False)
+    write_tflite(module, path)
+    assert not flatbuffer_model.read_model(path)[0]["metadata"]
+    for function in module.functions.values():
+        function.attrs[ORDERED] = True
+    write_tflite(module, path)
+    model, buffers = flatbuffer_model.read_model(path)
+    # The version, one subgraph, and two edges, whose ends are doubled.
+    assert buffers[model["metadata"][0]["buffer"]].tolist() == [1, 1, 2, 0, 2, 2, 4]
+    np.testing.assert_array_equal(runner(path)(WEIGHTS)[2], WEIGHTS + 1)

@@ -3,14 +3,16 @@
 from itertools import pairwise
 
 from tfkiln.backends.tflite.vocabulary import EFFECTS
-from tfkiln.ir import Block, Op, Value
+from tfkiln.ir import Op, Value
 
 _METADATA_VERSION = 1
 
 
-def control_edges(block: Block) -> list[tuple[Op, Op]]:
-    """A delegate reorders ops as it groups them. Effects and checks must keep their order."""
-    return list(pairwise(op for op in block if op.kind in EFFECTS or any(map(_is_kept, op.results))))
+def control_edges(operators: list[Op], is_ordered: bool) -> list[tuple[Op, Op]]:
+    """A delegate reorders ops as it groups them. Effects and checks must keep their order, and so must every op of a
+    function that was ordered to fit a memory budget.
+    """
+    return list(pairwise(op for op in operators if is_ordered or op.kind in EFFECTS or any(map(_is_kept, op.results))))
 
 
 def _is_kept(value: Value) -> bool:

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from tfkiln.analysis.memory import ORDERED
 from tfkiln.backends.tflite import ordering
 from tfkiln.backends.tflite.quantised import Quantised
 from tfkiln.backends.tflite.versions import version_of
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.formats.flatbuffer_model import encode, pack_nibbles
 from tfkiln.formats.flatbuffer_tflite import BUILTINS, LSTM_STATES, OPTIONS_OF
-from tfkiln.ir import Array, Block, Module, Op, Role, Shape, Value
+from tfkiln.ir import Array, Block, Function, Module, Op, Role, Shape, Value
 from tfkiln.ir.attributes import attribute_key
 from tfkiln.ir.dims import evaluate, symbols_of
 from tfkiln.tf.passes.custom_lists import custom_options
@@ -31,8 +32,7 @@ def serialise(module: Module, strip_debug_info: bool) -> tuple[Table, list[Array
     entries = [*(module.signatures[key] for key in keys), *filter(None, [module.initializer])]
     for entry in entries:
         function = module.functions[entry.function]
-        sizes = function.attrs.get("tfl.sizes", {})
-        model.functions[function.name] = model.reserve(function.body, function.name, sizes)
+        model.functions[function.name] = model.reserve(function.body, function.name, function)
     signature_defs = [
         model.subgraphs[model.functions[entry.function]].signature(key, entry.inputs, entry.outputs)
         for key, entry in zip(keys, entries, strict=False)
@@ -51,8 +51,8 @@ class _Model:
         self.buffer_numbers: dict[Any, int] = {}
         self.codes: dict[tuple[str, str | None], Table] = {}
 
-    def reserve(self, block: Block, name: str, sizes: Mapping[str, int]) -> int:
-        self.subgraphs.append(_Subgraph(self, len(self.subgraphs), block, name, sizes))
+    def reserve(self, block: Block, name: str, function: Function) -> int:
+        self.subgraphs.append(_Subgraph(self, len(self.subgraphs), block, name, function))
         return len(self.subgraphs) - 1
 
     def buffer(self, array: Array, as_nibbles: bool = False) -> int:
@@ -86,8 +86,8 @@ class _Model:
 
 
 class _Subgraph:
-    def __init__(self, model: _Model, index: int, block: Block, name: str, sizes: Mapping[str, int]) -> None:
-        self.model, self.index, self.block, self.name, self.sizes = model, index, block, name, sizes
+    def __init__(self, model: _Model, index: int, block: Block, name: str, function: Function) -> None:
+        self.model, self.index, self.block, self.name, self.function = model, index, block, name, function
         self.tensors: list[Table] = []
         self.operators: list[Table] = []
         self.edges: list[tuple[int, int]] = []
@@ -108,7 +108,8 @@ class _Subgraph:
         ops = [op for op in self.block.ops()[:-1] if op.role is not Role.CONSTANT and op.name not in _NOT_OPERATORS]
         self.operators = [self._operator(op) for op in ops]
         positions = {op: position for position, op in enumerate(ops)}
-        self.edges = [(positions[first], positions[then]) for first, then in ordering.control_edges(self.block)]
+        edges = ordering.control_edges(ops, bool(self.function.attrs.get(ORDERED)))
+        self.edges = [(positions[first], positions[then]) for first, then in edges]
 
     def table(self) -> Table:
         outputs = [self.tensor(value) for value in self.block.yielded]
@@ -143,7 +144,7 @@ class _Subgraph:
             return tensor
         tensor |= {"shape": type.shape, "has_rank": True}
         if not type.is_static:
-            sizes = dict.fromkeys(symbols_of(type.shape), 1) | dict(self.sizes)
+            sizes = dict.fromkeys(symbols_of(type.shape), 1) | self.function.attrs.get("tfl.sizes", {})
             tensor["shape"] = [max(evaluate(dim, sizes), 0) for dim in type.shape]
             tensor["shape_signature"] = [dim if isinstance(dim, int) else -1 for dim in type.shape]
         if (array := value.constant) is not None and array.size:
@@ -168,7 +169,7 @@ class _Subgraph:
         if op.regions:  # An IF with one region runs it either way.
             roles, layer = _REGION_OPTIONS[op.kind], op.location.layer or op.kind
             numbers = [
-                self.model.reserve(block, f"{layer}/{role}", self.sizes)
+                self.model.reserve(block, f"{layer}/{role}", self.function)
                 for block, role in zip(op.blocks, roles, strict=False)
             ]
             options = {f"{roles[0]}_subgraph_index": numbers[0], f"{roles[1]}_subgraph_index": numbers[-1]}

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from tfkiln.errors import Error
+from tfkiln.errors import Error, InvalidError
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.formats.flatbuffer_model import read_model
 from tfkiln.importers.tflite.subgraphs import ModelReader
-from tfkiln.ir import Array, Module
+from tfkiln.ir import Array, DType, Module, Op
+from tfkiln.tf import vocabulary
+from tfkiln.tf.validation import check_structure, signature_fault
 
 
 def import_tflite(path: Path, signature: str | None = None) -> Module:
@@ -19,6 +21,26 @@ def import_tflite(path: Path, signature: str | None = None) -> Module:
 def import_tables(read: Callable[[], tuple[Table, Sequence[Array]]], path: Path, signature: str | None) -> Module:
     """`read` gives the tables and the buffers of the model that is in `path`."""
     try:
-        return ModelReader(*read()).read(signature)
-    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError, struct.error) as error:
+        module = ModelReader(*read()).read(signature)
+        check_structure(module)
+        if not all(map(_fits_its_definition, module.walk())):
+            raise ValueError("an operator has the wrong number or types of tensors")
+    except (ArithmeticError, InvalidError, LookupError, MemoryError, TypeError, ValueError, struct.error) as error:
         raise Error(f"{path} is damaged: its operators and tensors do not fit together. Convert it again.") from error
+    return module
+
+
+def _fits_its_definition(op: Op) -> bool:
+    schema = vocabulary.schema(op.kind)
+    if schema is None or signature_fault(op):
+        return schema is None
+    dtypes: dict[str, DType] = {}
+    for arguments, values, groups in (
+        (schema.inputs, op.operands, vocabulary.operand_groups(op)),
+        (schema.outputs, op.results, vocabulary.result_groups(op)),
+    ):
+        for argument, group in zip(arguments, groups, strict=True):
+            for value in values[group] if isinstance(group, slice) else [values[group]]:
+                if argument.type_attr and dtypes.setdefault(argument.type_attr, value.type.dtype) != value.type.dtype:
+                    return False
+    return True
