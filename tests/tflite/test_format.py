@@ -7,6 +7,7 @@ from support.core_semantics import normal
 from support.litert import module_of, runner
 
 import tfkiln
+from tfkiln import core
 from tfkiln.analysis.memory import ORDERED
 from tfkiln.backends.tflite import write_tflite
 from tfkiln.formats import flatbuffer_model
@@ -60,7 +61,7 @@ def test_a_file_cut_short_is_refused(path, kept):
 
 
 def test_an_order_that_was_chosen_for_memory_is_pinned(path):
-    module = module_of(lambda b, x: [x * 2, x[::-1], x + 1], WEIGHTS, open_axes=False)
+    module = module_of(lambda b, x: [x * 2, core.reverse(x, [0]), x + 1], WEIGHTS, open_axes=False)
     write_tflite(module, path)
     assert not flatbuffer_model.read_model(path)[0]["metadata"]
     for function in module.functions.values():

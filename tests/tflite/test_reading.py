@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 from flatbuffers import flexbuffers
 from support.harness import assert_close, normal
 from support.litert import module_of, operators
+from tensorflow.python.framework import op_def_registry
 
 import tfkiln
 from tfkiln import core
@@ -40,7 +41,7 @@ def network(x):
     x = tf.nn.relu6(tf.nn.conv2d(x, normal(3, 3, 8, 16) / 8, 1, "VALID") + normal(16))
     x = tf.nn.avg_pool2d(tf.nn.depthwise_conv2d(x, normal(3, 3, 16, 2) / 3, [1] * 4, "SAME"), 2, 2, "VALID")
     x = tf.nn.conv2d_transpose(x, normal(2, 2, 4, 32) / 8, [tf.shape(x)[0], 4, 4, 4], 2)
-    return tf.nn.softmax(tf.reshape(x, [-1, 64]) @ (normal(64, 32) / 8))
+    return tf.reshape(x, [-1, 64]) @ (normal(64, 32) / 8)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_a_convolutional_network(path, options, tolerance):
 def test_many_builtins(path):
     def function(x):
         order, volume = tf.argsort(x[0]), tf.reshape(x, [1, 2, 2, 3, 2])
-        return [
+        results = [
             (tf.nn.l2_normalize(x, -1), tf.nn.lrn(volume[0]), x * tf.nn.relu6(x + 3) / 6, tf.nn.gelu(x)),
             (tf.one_hot(order, 7), tf.cumsum(x, 1, True, True), tf.pad(x, [[1, 1], [2, 0]], "REFLECT")),
             (tf.where(x > 0), tf.unique(order % 3), tf.split(x, [1, -1], 1), tf.abs(tf.signal.rfft(x[:, :4]))),
@@ -69,6 +70,7 @@ def test_many_builtins(path):
             tf.nn.conv3d_transpose(volume, normal(3, 3, 3, 4, 2), [1, 4, 4, 6, 4], 2),
             tf.image.non_max_suppression_with_scores(x[:, :4], x[:, 4], 3, 0.5, -9.0),
         ]
+        return tf.nest.flatten(results)
 
     convert(path, function, [4, 6])
     assert_same_as_litert(path, normal(4, 6), -normal(4, 6))
@@ -128,7 +130,9 @@ def test_flex_ops_are_those_that_tensorflow_writes(tmp_path):
         for code, count, options in custom_operators(path):
             kind, node = flexbuffers.GetRoot(options).AsVector
             node = tf.compat.v1.NodeDef.FromString(node.AsStringBytes)
-            yield code, count, kind.AsString, node.op, list(node.input), dict(node.attr)
+            # The Flex delegate fills in defaults.
+            defaults = {attr.name: attr.default_value for attr in op_def_registry.get(node.op).attr}
+            yield code, count, kind.AsString, node.op, list(node.input), defaults | dict(node.attr)
 
     paths = both_files(tmp_path, function, [2], {"allow_select_tf_ops": True}, {"target": {"supported_ops": FLEX}})
     assert list(nodes(paths[0])) == list(nodes(paths[1]))

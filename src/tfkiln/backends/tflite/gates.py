@@ -39,7 +39,7 @@ def affine(counted: CountedLoop, value: Value, depth: int = 0) -> Affine | None:
 
 def _term(counted: CountedLoop, value: Value, total: Op, depth: int) -> Affine | None:
     if (bias := value.constant) is not None and bias.size in (1, *bias.shape[-1:]):
-        return Affine({}, np.broadcast_to(bias.ravel(), total.result.type.shape[-1:]))
+        return Affine({}, np.resize(bias, np.array(total.result.type.shape[-1:])))
     return affine(counted, value, depth) if value.type == total.result.type else None
 
 

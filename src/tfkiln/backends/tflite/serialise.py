@@ -1,6 +1,5 @@
 """A module of `tfl.*` functions as the tables and buffers of a `.tflite` file."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np

@@ -78,7 +78,6 @@ def _flex_options(op: Op, module: Module) -> bytes:
     graph = message_class("GraphDef")()
     nodes = Nodes(graph.node, Library(module, graph.library, is_stripped=False), Names())
     nodes.tensors = dict.fromkeys(op.operands, "")
-    op.attrs = vocabulary.attributes(op)
     nodes.add_op(op)
     builder = flexbuffers.Builder()
     with builder.Vector():

@@ -58,8 +58,17 @@ _SAME = _pairs("""
     unsorted_segment_min unsorted_segment_prod unsorted_segment_sum where zeros_like
     hashtable_import:LookupTableImportV2 multinomial
 """)
-_RENAMED = {"num_splits": "num_split", "radius": "depth_radius"}
-_IMPLIED = ("asymmetric_quantize_inputs", "idx_out_type", "out_type", "output_type", "pot_scale_int16", "values_count")
+_RENAMED = {"radius": "depth_radius"}
+_IMPLIED = (
+    "asymmetric_quantize_inputs",
+    "idx_out_type",
+    "num",
+    "num_splits",
+    "out_type",
+    "output_type",
+    "pot_scale_int16",
+    "values_count",
+)
 _ACTIVATIONS = {"RELU": "relu", "RELU6": "relu6", "RELU_N1_TO_1": "relu_n1_to_1", "TANH": "tanh"}
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {}
@@ -204,6 +213,12 @@ def _pool(kind: str) -> Callable[..., Value]:
 
 
 _SPELLINGS.update(max_pool_2d=_pool("MaxPool"), average_pool_2d=_pool("AvgPool"))
+
+
+def average_levels(tf: Spelling, levels: Value, options: Table) -> Value:
+    """A quantised average is often halfway between two levels, and LiteRT then takes the one further from zero."""
+    (mean,) = spell(tf, "average_pool_2d", [tf("Cast", levels)], options)
+    return tf("Cast", tf("AddV2", mean, tf("Mul", tf("Sign", mean), 0.5001)), to=levels.type.dtype)
 
 
 @_reads("l2_pool_2d")

@@ -7,7 +7,7 @@ from tfkiln.errors import BlockedError, Blocker, Error, UnsupportedError, did_yo
 from tfkiln.formats.flatbuffer import Table, with_defaults
 from tfkiln.formats.flatbuffer_tflite import BUILTINS, LSTM_STATES, OPTIONS_OF, SCHEMA
 from tfkiln.importers.tflite import tensors
-from tfkiln.importers.tflite.builtins import Spelling, spell
+from tfkiln.importers.tflite.builtins import Spelling, average_levels, spell
 from tfkiln.importers.tflite.custom import spell_custom
 from tfkiln.ir import (
     OPEN,
@@ -166,7 +166,7 @@ class _SubgraphReader:
             self.values[at] = tensors.to_levels(self.emit, value, tensor) if tensors.is_quantised(tensor) else value
 
     def _structural(self, kind: str, read: list[int], types: list[TensorType], options: Table) -> list[Value] | None:
-        """Control flow and variables, which take quantised tensors as they are."""
+        """Control flow, variables, and the other ops that take quantised tensors as they are."""
         emit, model = self.emit, self.model
         match kind:
             case "while":
@@ -180,6 +180,8 @@ class _SubgraphReader:
                     "Reshape", [self._stored(read[0]), emit.constant([])], self._stored(read[0]).type
                 )
                 return emit.op("If", [condition, *map(self._stored, read[1:])], types, **arms).results
+            case "average_pool_2d" if types[0].dtype.is_integer and options["fused_activation_function"] == "NONE":
+                return [average_levels(Spelling(emit, [TensorType(F32)], []), self._stored(read[0]), options)]
             case "densify":
                 return [self._stored(read[0])]
             case "call_once":
