@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import pickle
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
+from tfkiln.backends.processor import processor_identity
 from tfkiln.errors import Error
 from tfkiln.files import cache_folder, evict, staged
 from tfkiln.ir import Array, TensorType
@@ -146,7 +146,7 @@ def _spread(array: Array, sharding: Any) -> Any:
 def _through_disk(text: str, options: dict[str, Any], build: Callable[[], Any]) -> Any:
     """The cache is disposable: whatever goes wrong with it, compiling goes on."""
     device = jax.local_devices()[0]
-    made_for = jaxlib.__version__, jax.__version__, device.device_kind, device.id, _processor(), options
+    made_for = jaxlib.__version__, jax.__version__, device.device_kind, device.id, processor_identity(), options
     name = hashlib.sha256(f"{made_for}{text}".encode()).hexdigest()
     with contextlib.suppress(Exception):
         path = cache_folder("xla-1") / name
@@ -159,8 +159,3 @@ def _through_disk(text: str, options: dict[str, Any], build: Callable[[], Any]) 
             draft.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
         evict(cache_folder("xla-1"), _MOST_BYTES_ON_DISK)
     return compiled
-
-
-def _processor() -> tuple[str, ...]:
-    """XLA compiles for the instruction sets of this machine, and a home folder may be shared with others."""
-    return platform.node(), platform.machine(), *np.show_config("dicts")["SIMD Extensions"].get("found", ())
