@@ -18,8 +18,12 @@ from tfkiln.transforms.dead_code import remove_dead_code
 from tfkiln.transforms.randomness import seed_randomness
 from tfkiln.transforms.rematerialise import recompute, reorder
 
-_STEP = 0.88
-"""Each form has at most this share of the live bytes of the one before. Measuring one takes a target's passes."""
+_STEP = 0.93
+"""Each form aims at this share of the live bytes that the one before aimed at."""
+_OUT_OF_REACH = 0.6
+"""Aiming below this share of the lowest peak so far is given up."""
+_SHARES = (1 / 16, 1)
+"""How much of a function's work one value may cost to compute again. Dear values go only when cheap ones run out."""
 _MOST_GROWTH = 4
 """A form may have this many times the ops of the first. Beyond that, much more work saves little."""
 
@@ -80,17 +84,18 @@ class Budget:
         yield module
         if sum(reorder(function.body, sizes[function]) for function in sizes):
             yield module
-        peak, size = self._peak(module), sum(1 for _ in module.walk())
         inputs = max(sum(bytes_of(x, sizes[function]) for x in function.arguments) for function in sizes)
-        goal = peak
-        while True:
-            goal, form = inputs + int((goal - inputs) * _STEP), clone_module(module)
-            for function, bounds in sizes.items():
-                recompute(form.functions[function.name].body, goal, bounds)
-                remove_dead_code(form.functions[function.name])
-            if sum(1 for _ in form.walk()) > _MOST_GROWTH * size or peak <= (peak := self._peak(form)):
-                return
-            yield form
+        most_ops = _MOST_GROWTH * len(list(module.walk()))
+        met = peak = self._peak(module) - inputs
+        for share in _SHARES:
+            goal = met
+            while (goal := int(min(goal, peak) * _STEP)) > peak * _OUT_OF_REACH:
+                form = _recomputed(module, sizes, inputs + goal, share)
+                if len(list(form.walk())) > most_ops:
+                    break
+                if (reached := self._peak(form) - inputs) < peak:
+                    met, peak = goal, reached
+                    yield form
 
     def _peak(self, module: Module) -> int:
         return max(peak_bytes(function.body, sizes) for function, sizes in self._sizes(module).items())
@@ -105,6 +110,14 @@ class Budget:
         if blockers := [each for function, bounds in found.items() for each in bounds.blockers(_symbols(function))]:
             raise BlockedError("keeping to a memory budget", blockers)
         return {function: bounds.sizes for function, bounds in found.items()}
+
+
+def _recomputed(module: Module, sizes: Mapping[Function, Mapping[str, int]], goal: int, share: float) -> Module:
+    form = clone_module(module)
+    for function, bounds in sizes.items():
+        recompute(form.functions[function.name].body, goal, bounds, share)
+        remove_dead_code(form.functions[function.name])
+    return form
 
 
 def _symbols(function: Function) -> set[str]:

@@ -69,6 +69,14 @@ def test_ties_and_kinks():
     matches_tape(program, np.float32([-1, 0, 1, 6]))
 
 
+def test_a_masked_row_of_zeros_spoils_no_gradient():
+    def program(x):
+        squares = tf.reduce_sum(x * x, 1)
+        return [tf.where(squares > 0, root(squares), 0) for root in (tf.sqrt, tf.math.rsqrt)]
+
+    matches_tape(program, np.float32([[0, 0], [3, 4]]))
+
+
 def test_cross_entropy_with_labels_that_do_not_sum_to_one():
     matches_tape(lambda logits, labels: tf.nn.softmax_cross_entropy_with_logits(labels, logits), X, abs(Y))
 

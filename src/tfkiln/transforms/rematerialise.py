@@ -3,6 +3,7 @@
 import bisect
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -57,9 +58,12 @@ def _scheduled(ops: list[Op], sizes: Mapping[str, int]) -> list[Op]:
     return list(done)
 
 
-def recompute(block: Block, goal: int, sizes: Mapping[str, int]) -> None:
-    """Keep the live bytes within `goal` wherever dropping values, and computing them again later, can do that."""
-    _Run(block, goal, sizes).go()
+def recompute(block: Block, goal: int, sizes: Mapping[str, int], share: float) -> None:
+    """Keep the live bytes within `goal` wherever dropping values, and computing them again later, can do that.
+
+    No value is dropped that would cost more than `share` of the block's work.
+    """
+    _Run(block, goal, sizes, share).go()
 
 
 class _Run:
@@ -69,8 +73,8 @@ class _Run:
     made again, with whatever else that takes, just before it is next used. Values go by their first incarnation.
     """
 
-    def __init__(self, block: Block, goal: int, sizes: Mapping[str, int]) -> None:
-        self.block, self.sizes, self.ops = block, sizes, block.ops()
+    def __init__(self, block: Block, goal: int, sizes: Mapping[str, int], share: float) -> None:
+        self.block, self.sizes, self.share, self.ops = block, sizes, share, block.ops()
         self.room = goal - sum(bytes_of(argument, sizes) for argument in block.arguments)
         self.places = {op: place for place, op in enumerate(self.ops)}
         self.bytes = {value: size for op in self.ops for value in op.results if (size := bytes_of(value, sizes))}
@@ -78,6 +82,7 @@ class _Run:
         self.operands = {op: op.operands for op in self.ops}
         self.work = {op: _work(op, sizes) for op in self.ops if not (op.regions or op.binds) and is_pure(op)}
         """For the ops that may be repeated."""
+        self.most_work = share * sum(self.work.values())
         self.uses: dict[Value, list[int]] = {value: [] for value in self.bytes}
         for place, op in enumerate(self.ops):
             for value in self.needs[op]:
@@ -122,7 +127,7 @@ class _Run:
             gains = {value: gain for value in idle if (gain := self._gain(value, now))}
             if not gains:
                 for block in op.blocks:
-                    recompute(block, left, self.sizes)
+                    recompute(block, left, self.sizes, self.share)
                 return
             del self.held[max(gains, key=gains.__getitem__)]
 
@@ -132,7 +137,8 @@ class _Run:
         recipe = self._recipe(
             [value], lambda other: other is not value and other in self.held and self._lasts(other, then)
         )
-        return 0 if recipe is None else self.bytes[value] * (then - now) / sum(map(self.work.__getitem__, recipe))
+        work = math.inf if recipe is None else sum(map(self.work.__getitem__, recipe))
+        return self.bytes[value] * (then - now) / work if work <= self.most_work else 0
 
     def _lasts(self, value: Value, until: int) -> bool:
         return self._next_use(value, until - 1) is not None

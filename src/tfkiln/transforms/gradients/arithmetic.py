@@ -11,8 +11,6 @@ from tfkiln.ir.dtypes import I32
 from tfkiln.transforms.gradients.rules import Gradients, Step, rule
 
 _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "sqrt": lambda x, y: 0.5 / y,
-    "rsqrt": lambda x, y: -0.5 * y * y * y,
     "exp": lambda x, y: y,
     "expm1": lambda x, y: y + 1,
     "log": lambda x, y: 1 / x,
@@ -37,6 +35,21 @@ for _kind, _derivative in _DERIVATIVES.items():
 @rule("sign", "floor", "ceil", "round", "floor_div", "stop_gradient")
 def flat(s: Step, *_: Tensor) -> Gradients:
     return []
+
+
+@rule("sqrt")
+def square_root(s: Step, x: Tensor) -> Gradients:
+    return [lambda: _unless_unused(s, s.g * 0.5 / conj(s.y))]
+
+
+@rule("rsqrt")
+def inverse_square_root(s: Step, x: Tensor) -> Gradients:
+    return [lambda: _unless_unused(s, s.g * -0.5 * conj(s.y * s.y * s.y))]
+
+
+def _unless_unused(s: Step, gradient: Tensor) -> Tensor:
+    """Zero where `g` is, even if the slope is not finite: a row of zeros may be masked after its norm is taken."""
+    return select(core.equal(s.g, 0), 0, gradient)
 
 
 @rule("neg")
@@ -83,9 +96,8 @@ def multiply(s: Step, x: Tensor, y: Tensor) -> Gradients:
 
 @rule("div", broadcasts=True)
 def divide(s: Step, x: Tensor, y: Tensor) -> Gradients:
-    """Zero where `g` is, even if the slope is not finite: a lowering may divide by zero and then select the answer."""
-    share = select(core.equal(s.g, 0), 0, s.g / conj(y))
-    return [lambda: share, lambda: select(core.equal(s.g, 0), 0, -share * conj(s.y))]
+    share = _unless_unused(s, s.g / conj(y))
+    return [lambda: share, lambda: _unless_unused(s, -share * conj(s.y))]
 
 
 @rule("rem", "floor_mod", broadcasts=True)
@@ -130,7 +142,7 @@ def _chosen(s: Step, is_first: Tensor) -> Gradients:
 def straight_through(s: Step, x: Tensor, low: Tensor, high: Tensor) -> Gradients:
     """A range of [0, 0] has yet to be learnt, and clips no gradient."""
     is_set = core.not_equal(low, 0) | core.not_equal(high, 0)
-    low, high, _ = nudged(low, high, **s.attrs)
+    low, high, _ = nudged(low, high, s.attrs["bits"], s.attrs["narrow_range"])
     below, above = is_set & (x < low), is_set & (x > high)
     return [lambda: select(below | above, 0, s.g), lambda: select(below, s.g, 0), lambda: select(above, s.g, 0)]
 

@@ -10,7 +10,7 @@ from tfkiln.backends.native.codegen.steps import STEPS, fail, shown_sizes, write
 from tfkiln.backends.native.codegen.text import comment
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.lowering import ops
-from tfkiln.backends.native.lowering.memory import MemoryPlan
+from tfkiln.backends.native.lowering.memory import FIRST_SLOT, MemoryPlan
 from tfkiln.backends.native.tuned import KERNEL
 from tfkiln.ir import Block, Function, Op, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
@@ -31,6 +31,8 @@ def write_function(unit: Unit, name: str, function: Function, memory: MemoryPlan
         scope.lines.add(*_AT_HAND, "kiln_thread thread[1];")
         _take_inputs(scope, function.arguments, labels)
         scope.lines.add(f"KILN_TRY(kiln_begin(context, {scratch}, thread));")
+        if memory.packed_bytes:
+            scope.lines.add(f"KILN_TRY(kiln_reserve(context, {FIRST_SLOT}, {memory.packed_bytes}, 0));")
         _write_block(scope, function.body)
         for at, result in enumerate(function.results):
             scope.lines.add(f"outputs[{at}].data = {scope.address(result)};")

@@ -37,7 +37,7 @@ class Scope:
         elif (constant := value.constant) is not None:
             start = f"((const {type} *)constants[{self.unit.constant(constant)}])"
         else:
-            start = f"(({type} *)slots[{self.slot(value)}].data)"
+            start = f"(({type} *){self.memory_of(value)})"
         return start if offset == 0 else f"({start} + {self.size(offset)})"
 
     def element(self, value: Value) -> str:
@@ -46,8 +46,10 @@ class Scope:
             return literal(constant.tobytes(), value.type.dtype)
         return self._scalars.get(value) or f"{self.address(value)}[0]"
 
-    def slot(self, value: Value) -> int:
-        return self.memory.buffers[value].slot
+    def memory_of(self, value: Value) -> str:
+        buffer = self.memory.buffers[value]
+        start = f"slots[{buffer.slot}].data"
+        return f"(void *)((char *){start} + {buffer.offset})" if buffer.offset else start
 
     def variable(self, type: str, initial: str) -> str:
         name = f"v{next(self._numbers)}"
@@ -69,5 +71,7 @@ class Scope:
             self.reserve(value, kept)
 
     def reserve(self, value: Value, kept: str = "0") -> None:
-        size = self.sizes.bytes(stored_shape(value), width_of(value.type.dtype))
-        self.lines.add(f"KILN_TRY(kiln_reserve(context, {self.slot(value)}, {size}, {kept}));")
+        """A packed buffer has had its room since the call began."""
+        if (buffer := self.memory.buffers[value]).offset is None:
+            size = self.sizes.bytes(stored_shape(value), width_of(value.type.dtype))
+            self.lines.add(f"KILN_TRY(kiln_reserve(context, {buffer.slot}, {size}, {kept}));")

@@ -58,7 +58,7 @@ def _view_unless(scope: Scope, condition: str, op: Op, offset: Dim = 0) -> Itera
     pointer = scope.point(op.result, scope.address(op.operands[0], offset))
     with scope.sizes.scope(f"if ({condition})"):
         scope.reserve(op.result)
-        scope.lines.add(f"{pointer} = slots[{scope.slot(op.result)}].data;")
+        scope.lines.add(f"{pointer} = {scope.memory_of(op.result)};")
         yield
 
 

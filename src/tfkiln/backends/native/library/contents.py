@@ -10,14 +10,12 @@ from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.library.blockers import needed_initializer
 from tfkiln.backends.native.library.interface import Entry, describe, identifiers
-from tfkiln.backends.native.lowering.memory import MemoryPlan, stored_bytes
+from tfkiln.backends.native.lowering.memory import ALIGNMENT, MemoryPlan, aligned, stored_bytes
 from tfkiln.backends.native.stages import lower
 from tfkiln.errors import BlockedError, Blocker, Error, did_you_mean
 from tfkiln.ir import Array, Function, Module, Signature, TensorType, Value
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dims import symbols_of
-
-ALIGNMENT = 64
 
 
 @dataclass
@@ -56,10 +54,6 @@ class Contents:
         """A static workspace without its threads' scratch. instance.c asserts the shares of its structs."""
         structs = 16384 + ALIGNMENT * (self.unit.slot_count + 1) + len(self.variables) * (192 + 16 * self.most_axes)
         return structs + sum(self.capacities[1:]) + sum(variable.capacity for variable in self.variables)
-
-
-def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def compile_module(module: Module, bounds: Mapping[str, int] | None) -> Contents:
@@ -125,8 +119,8 @@ class _StaticMemory:
         if self._blockers:
             return
         for value, size in sizes.items():
-            slot = memory.buffers[value].slot
-            self._largest[slot] = max(self._largest.get(slot, 0), bounds.largest(size))
+            slot, start = memory.buffers[value].slot, memory.buffers[value].offset or 0
+            self._largest[slot] = max(self._largest.get(slot, 0), start + bounds.largest(size))
         pairs = [(first.slot, second.slot) for exchanges in memory.exchanges.values() for first, second in exchanges]
         self._exchanged += pairs
         for variable, value in zip(written[::-1], function.results[::-1], strict=False):

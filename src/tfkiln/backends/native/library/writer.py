@@ -17,8 +17,9 @@ from tfkiln.backends.native import toolchain
 from tfkiln.backends.native.codegen.elements import width_of
 from tfkiln.backends.native.codegen.text import comment, string_literal
 from tfkiln.backends.native.library.blockers import library_blockers
-from tfkiln.backends.native.library.contents import ALIGNMENT, Contents, compile_module
+from tfkiln.backends.native.library.contents import Contents, compile_module
 from tfkiln.backends.native.library.interface import MANIFEST, Entry, Port, library_name
+from tfkiln.backends.native.lowering.memory import ALIGNMENT
 from tfkiln.errors import BlockedError, Error, import_extra
 from tfkiln.files import staged
 from tfkiln.ir import Array, Module

@@ -2,17 +2,21 @@
 
 A value that is updated in place stays in its buffer. One that goes round a loop, or out of a branch, from another
 buffer than it is expected in gets there by an exchange of the two slots' memory, and never by a copy.
+
+Slots waste room where sizes differ, so under a memory budget the buffers of fixed size are packed into one slot.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tfkiln.analysis.memory import ORDERED
 from tfkiln.backends.native.lowering import ops
 from tfkiln.core import with_dim
 from tfkiln.ir import Dim, Function, Op, Role, Shape, Value
 from tfkiln.ir.dims import evaluate, product, symbols_of
 
 FIRST_SLOT = 1  # The one before holds the kernels' scratch.
+ALIGNMENT = 64
 _TYPICAL_SIZE = 16
 
 
@@ -23,6 +27,8 @@ class Buffer:
     values: list[Value] = field(default_factory=list)
     is_exchanged: bool = False
     slot: int = -1
+    offset: int | None = None
+    """Where it begins in its slot, if it is one of those packed."""
 
 
 class MemoryPlan:
@@ -37,7 +43,9 @@ class MemoryPlan:
             self._place(op)
         for op in everything:
             self._keep_alive(op)
-        self.slot_count = _share_slots(list(dict.fromkeys(self.buffers.values())))
+        buffers = list(dict.fromkeys(self.buffers.values()))
+        self.packed_bytes = _pack(list(filter(_can_be_packed, buffers))) if function.attrs.get(ORDERED) else 0
+        self.slot_count = _share_slots(buffers)
 
     def _place(self, op: Op) -> None:
         handed = [pair for pair in zip(op.operands, ops.heirs(op), strict=False) if not ops.is_scalar(pair[1])]
@@ -108,10 +116,43 @@ def _typical_bytes(buffer: Buffer) -> int:
     return max(evaluate(size, typical) for size in sizes)
 
 
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _can_be_packed(buffer: Buffer) -> bool:
+    return not buffer.is_exchanged and all(isinstance(stored_bytes(value), int) for value in buffer.values)
+
+
+def _pack(buffers: list[Buffer]) -> int:
+    """Gives the bytes that they span. Which order leaves the fewest gaps depends on the function, so two are tried."""
+    sizes = {buffer: aligned(_typical_bytes(buffer)) for buffer in buffers}
+    orders = sorted(buffers, key=lambda each: -sizes[each]), sorted(buffers, key=lambda each: (-each.last, each.first))
+    ends = min((_lowest_ends(order, sizes) for order in orders), key=lambda ends: max(ends.values(), default=0))
+    for buffer, end in ends.items():
+        buffer.slot, buffer.offset = FIRST_SLOT, end - sizes[buffer]
+    return max(ends.values(), default=0)
+
+
+def _lowest_ends(buffers: list[Buffer], sizes: dict[Buffer, int]) -> dict[Buffer, int]:
+    """Each in turn takes the lowest gap among those that are live with it."""
+    ends: dict[Buffer, int] = {}
+    for buffer in buffers:
+        start, beside = 0, (other for other in ends if other.first <= buffer.last and buffer.first <= other.last)
+        for other in sorted(beside, key=lambda other: ends[other] - sizes[other]):
+            if ends[other] - sizes[other] < start + sizes[buffer]:
+                start = max(start, ends[other])
+        ends[buffer] = start + sizes[buffer]
+    return ends
+
+
 def _share_slots(buffers: list[Buffer]) -> int:
     """Largest first, each in the smallest slot that is free. Exchanged memory moves about, so it is not shared."""
     lives: defaultdict[int, int] = defaultdict(int)  # For each slot, a bit for each op during which it is taken.
-    for buffer in sorted(buffers, key=_typical_bytes, reverse=True):
+    loose = [buffer for buffer in buffers if buffer.offset is None]
+    if len(loose) < len(buffers):
+        lives[FIRST_SLOT] = -1
+    for buffer in sorted(loose, key=_typical_bytes, reverse=True):
         life = -1 if buffer.is_exchanged else (2 << buffer.last) - (1 << buffer.first)
         free = (slot for slot in reversed(lives) if not lives[slot] & life)
         buffer.slot = next(free, FIRST_SLOT + len(lives))
