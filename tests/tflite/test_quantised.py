@@ -84,6 +84,17 @@ def test_integer_kernels(path, tmp_path, kind):
     assert decibels(runner(tmp_path / "float.tflite")(IMAGES), runner(path)(IMAGES)) > 28
 
 
+def test_a_mean_keeps_its_axes(path):
+    def squeeze_and_excite(b, x):
+        y = first_layer(b, x)
+        return y * core.reshape(core.mean(y, [1, 2]), (8, 1, 1, 16))
+
+    module = module_of(squeeze_and_excite, IMAGES, open_axes=False)
+    quantise(module, "int8", [{"x0": IMAGES}], throughout=True)
+    write_tflite(module, path)
+    assert operators(path) == ["quantize", "conv_2d", "mean", "mul", "dequantize"]
+
+
 def test_words_to_a_class_in_integers(path):
     table = normal(100, 32)
 

@@ -88,6 +88,8 @@ class _Trials:
         if quality >= _LEAST_DECIBELS:
             return whole
         spared = sensitive_values(self.function, roundings, lambda trial: self._decibels(trial) >= _LEAST_DECIBELS)
+        if not spared:
+            return whole
         mixed, _ = self._version(spared)
         return mixed if self._decibels(mixed) >= quality + _LEAST_GAIN else whole
 

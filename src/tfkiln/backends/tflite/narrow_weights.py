@@ -1,9 +1,9 @@
-"""Keeps float16, int8 and int4 weights narrow while the ops that read them are lowered."""
+"""Moves layout ops through narrow weights and rounding, so that lowering neither widens them nor loses a fusion."""
 
 from dataclasses import replace
 
-from tfkiln.core import Builder, Tensor
-from tfkiln.core.quantised import NarrowWeights
+from tfkiln.core import Builder, Tensor, reshape
+from tfkiln.core.quantised import Grid, NarrowWeights, quantise
 from tfkiln.ir import Op
 from tfkiln.rewrite.driver import Rules
 
@@ -29,3 +29,16 @@ def reshape_weights(b: Builder, op: Op) -> Tensor | None:
         counts = (count for count, size in zip(scales.shape, weights.values.shape, strict=True) if size != 1)
         scales = scales.reshape([1 if size == 1 else next(counts) for size in shape])
     return replace(weights, values=weights.values.reshape(shape), scales=scales).emit(b)
+
+
+@rules.on("quantise")
+def reshape_before_rounding(b: Builder, op: Op) -> Tensor | None:
+    """quantise(reshape(dequantise(quantise(mean(x))))) -> quantise(reshape(mean(x))), so the mean can keep its axes"""
+    value = op.operands[0]
+    for name in ("core.reshape", "core.dequantise", "core.quantise"):
+        step = value.producer(name)
+        if step is None or not value.sole_user or (step.kind != "reshape" and Grid.of(step) != Grid.of(op)):
+            return None
+        value = step.operands[0]
+    is_reduction = value.producer("core.mean", "core.reduce")
+    return quantise(reshape(b.wrap(value), op.result.type.shape), Grid.of(op)) if is_reduction else None
