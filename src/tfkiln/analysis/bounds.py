@@ -6,7 +6,7 @@ Nothing unsafe rests on them: a buffer that exceeds its slot is an error at run 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from tfkiln.analysis.loops import counted_loop, scalar_dim
+from tfkiln.analysis.loops import counted_loop, is_fixed_size, scalar_dim
 from tfkiln.errors import Blocker
 from tfkiln.ir import Block, Dim, Function, Op, Role, Value
 from tfkiln.ir.dependencies import symbol_sources
@@ -147,10 +147,9 @@ class Bounds:
                 step = scalar_dim(add.operands[add.operands[0] is before])
                 if isinstance(step, int):
                     yield result, step
-        inner = {name for nested in op.walk() for name in nested.binds}
         for name, (result, axis) in symbol_sources(op.results).items():
             step = body.yielded[result.index].type.shape[axis] - symbol(name)
-            if name in op.binds and (isinstance(step, int) or not step.symbols & inner):
+            if name in op.binds and is_fixed_size(step, op):
                 yield name, self.largest(step)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tfkiln.ir import Dim, Op, Value
-from tfkiln.ir.dims import max_dim, min_dim, provably_le
+from tfkiln.ir.dependencies import symbols_bound
+from tfkiln.ir.dims import is_near_overflow, max_dim, min_dim, provably_le, symbols_of
 from tfkiln.ir.dtypes import I32, I64
 
 
@@ -37,7 +38,7 @@ class CountedLoop:
         return max_dim(reduce(min_dim, self.known_limits) - self.start, 0)
 
     def affine(self, value: Value, depth: int = 6) -> tuple[int, Dim] | None:
-        """`(a, b)` such that a scalar in the body is `a * counter + b`."""
+        """`(a, b)` such that a scalar in the body is `a * counter + b`, and is far from wrapping around."""
         if value is self.counter:
             return 1, 0
         if (dim := scalar_dim(value)) is not None:
@@ -48,9 +49,11 @@ class CountedLoop:
         parts = [part for operand in op.operands if (part := self.affine(operand, depth - 1))]
         if len(parts) < len(op.operands):
             return None
-        (slope, offset), (other_slope, other_offset) = [*parts, (0, 0)][:2]
-        sign = -1 if op.kind == "sub" else 1
-        return slope + sign * other_slope, offset + sign * other_offset
+        slope, offset = parts[0]
+        if op.kind != "cast":
+            sign = -1 if op.kind == "sub" else 1
+            slope, offset = slope + sign * parts[1][0], offset + sign * parts[1][1]
+        return None if is_near_overflow(slope * self.start + offset, value.type.dtype.bits) else (slope, offset)
 
     def is_never_negative(self, slope: int, offset: Dim) -> bool:
         """Whether `slope * counter + offset` is at least 0 whenever the body runs."""
@@ -96,10 +99,15 @@ def is_defined_outside(value: Value, op: Op) -> bool:
 
 
 def _is_fixed(value: Value, loop: Op) -> bool:
+    """Whether `value` is from before the loop, or is a scalar made of sizes that the loop does not change."""
+    if is_defined_outside(value, loop):
+        return True
     dim = scalar_dim(value)
-    if dim is None or is_defined_outside(value, loop):
-        return is_defined_outside(value, loop)
-    return isinstance(dim, int) or not any(name in dim.symbols for op in loop.walk() for name in op.binds)
+    return dim is not None and is_fixed_size(dim, loop)
+
+
+def is_fixed_size(dim: Dim, loop: Op) -> bool:
+    return isinstance(dim, int) or symbols_of([dim]).isdisjoint(symbols_bound(loop))
 
 
 def _conjuncts(value: Value) -> Iterator[Value]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tfkiln.analysis.liveness import last_uses
 from tfkiln.ir import Block, Op, Value
-from tfkiln.ir.dims import evaluate
+from tfkiln.ir.dims import evaluate, symbols_of
 
 ORDERED = "ordered"
 """The attribute of a function whose ops must run in their order, since a memory budget counts on it."""
@@ -15,10 +15,8 @@ def bytes_of(value: Value, sizes: Mapping[str, int]) -> int:
     """A size that `sizes` does not give counts as 1. Constants are weights, and count as nothing."""
     if value.constant is not None or value.type.dims is None:
         return 0
-    dims = (
-        evaluate(dim, {name: sizes.get(name, 1) for name in getattr(dim, "symbols", ())}) for dim in value.type.dims
-    )
-    return math.prod(max(dim, 0) for dim in dims) * value.type.dtype.bits // 8
+    known = {name: sizes.get(name, 1) for name in symbols_of(value.type.dims)}
+    return math.prod(max(evaluate(dim, known), 0) for dim in value.type.dims) * value.type.dtype.bits // 8
 
 
 def memory_profile(block: Block, sizes: Mapping[str, int]) -> dict[Op, int]:

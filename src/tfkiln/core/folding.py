@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tfkiln.core.definitions import Definition
-from tfkiln.ir import Array, TensorType, Value
+from tfkiln.ir import Array, Dim, DType, TensorType, Value
 from tfkiln.ir.attributes import symbolic_parts
+from tfkiln.ir.dims import is_near_overflow
 from tfkiln.ir.dtypes import BOOL, I32, I64
 
 LARGEST_TRACKED = 64
@@ -79,7 +80,16 @@ class Entries:
         if is_symbolic(attrs) or (not definition.moves_data and any(map(has_unknown, entries))):
             return None
         result = rule(*entries, **attrs)
-        return None if result is None else objects(result, type.shape)
+        if result is None:
+            return None
+        result = objects(result, type.shape)
+        is_arithmetic = not definition.moves_data and type.dtype != BOOL
+        return None if is_arithmetic and any(_may_wrap(entry, type.dtype) for entry in result.flat) else result
+
+
+def _may_wrap(entry: Dim, dtype: DType) -> bool:
+    """Dimensions are exact, so arithmetic that may wrap around is left to the tensors."""
+    return not dtype.lowest <= entry <= dtype.highest if isinstance(entry, int) else is_near_overflow(entry, dtype.bits)
 
 
 def _static_size(type: TensorType) -> int:

@@ -5,7 +5,7 @@ array (never written to; a splat has zero strides), and tuples of those.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,14 @@ class PartialShape:
     dims: Shape | None
 
 
+@dataclass(frozen=True)
+class _Address:
+    """Where an array's elements are. It keeps the array alive, so that no other can come to lie there."""
+
+    place: tuple[Any, ...]
+    array: Any = field(compare=False)
+
+
 def symbolic_parts(attribute: Any) -> Iterator[Symbolic]:
     if isinstance(attribute, Symbolic):
         yield attribute
@@ -49,7 +57,7 @@ def attribute_key(attribute: Any) -> Any:
     """Hashable, and equal only for equal attributes. Large arrays go by address, so that weights stay unread."""
     if isinstance(attribute, np.ndarray):
         if attribute.size > _LARGEST_COMPARED_BY_CONTENT:
-            return attribute.dtype, attribute.shape, attribute.strides, attribute.ctypes.data
+            return _Address((attribute.dtype, attribute.shape, attribute.strides, attribute.ctypes.data), attribute)
         content = tuple(attribute.flat) if attribute.dtype == object else attribute.tobytes()
         return attribute.dtype, attribute.shape, content
     if isinstance(attribute, float):

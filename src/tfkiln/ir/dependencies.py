@@ -30,10 +30,14 @@ def symbols_mentioned(op: Op) -> set[str]:
     return names
 
 
+def symbols_bound(op: Op) -> set[str]:
+    """The symbols that `op`, or any op inside it, binds. In a loop, these are the sizes that may change."""
+    return {name for inner in op.walk() for name in inner.binds}
+
+
 def symbols_used(op: Op) -> set[str]:
     """The symbols that must be bound before `op` runs."""
-    nested = list(op.walk())
-    return set().union(*map(symbols_mentioned, nested)).difference(*(inner.binds for inner in nested))
+    return set[str]().union(*map(symbols_mentioned, op.walk())) - symbols_bound(op)
 
 
 def symbol_sources(values: Iterable[Value]) -> dict[str, tuple[Value, int]]:

@@ -182,6 +182,11 @@ def provably_different(a: Dim, b: Dim) -> bool:
     return provably_le(a + 1, b) or provably_le(b + 1, a)
 
 
+def is_near_overflow(dim: Dim, bits: int) -> bool:
+    """Whether ordinary sizes could take `dim` out of a signed integer's range, as the constants of a hash do."""
+    return any(abs(c) >= 1 << (bits - (8 if atoms else 2)) for atoms, c in terms_of(dim).items())
+
+
 def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """`dim` with the symbols that `sizes` names replaced."""
     if isinstance(dim, int) or not any(name in sizes for name in dim.symbols):

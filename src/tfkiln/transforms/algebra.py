@@ -67,7 +67,8 @@ def constant_last(b: Builder, op: Op) -> Tensor | None:
 def drop_neutral(b: Builder, op: Op) -> Tensor | None:
     """x + 0 -> x, x * 1 -> x, x and true -> x"""
     x, y = b.operands(op)
-    neutral = 0 if op.kind in ("add", "sub", "or") else 1 if op.kind != "and" or x.dtype == BOOL else -1
+    is_bitwise_and = op.kind == "and" and x.dtype != BOOL
+    neutral = -1 if is_bitwise_and else 0 if op.kind in ("add", "sub", "or") else 1
     if y.splat == neutral:
         return like_result(x, op)
     return like_result(y, op) if op.kind in ("add", "mul", "and", "or") and x.splat == neutral else None

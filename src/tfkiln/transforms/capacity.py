@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from tfkiln import core
-from tfkiln.analysis.loops import CountedLoop, counted_loop, is_defined_outside, scalar_dim
+from tfkiln.analysis.loops import CountedLoop, counted_loop, is_defined_outside, is_fixed_size, scalar_dim
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, DType, Function, Op, Value
 from tfkiln.ir.attributes import substitute_attribute
 from tfkiln.ir.dependencies import symbols_mentioned
-from tfkiln.ir.dims import max_dim, product, provably_le, symbols_of
+from tfkiln.ir.dims import max_dim, product, provably_le
 from tfkiln.ir.dtypes import I32, I64
 
 LARGEST_RESERVED_IN_VAIN = 1 << 22
@@ -51,10 +51,10 @@ def _substitute(function: Function, sizes: dict[str, Dim]) -> None:
 
 
 def _trips(b: Builder, loop: CountedLoop, dtype: DType = I32) -> Tensor:
-    """The most times that the body can run."""
+    """The most times that the body can run. A limit or a start may be far too large for `dtype`."""
     limits = [_outside(b, loop, limit) for limit in loop.limits]
-    fewest = reduce(core.minimum, [limit.astype(dtype) for limit in limits if limit])
-    return core.maximum(fewest - loop.start, 0)
+    fewest = reduce(core.minimum, [limit.astype(I64) for limit in limits if limit])
+    return core.maximum(fewest - loop.start, 0).astype(dtype)
 
 
 def _outside(b: Builder, loop: CountedLoop, value: Value) -> Tensor | None:
@@ -62,9 +62,7 @@ def _outside(b: Builder, loop: CountedLoop, value: Value) -> Tensor | None:
     if is_defined_outside(value, loop.loop):
         return b.wrap(value)
     dim = scalar_dim(value)
-    if dim is None or any(name in symbols_of([dim]) for op in loop.loop.walk() for name in op.binds):
-        return None
-    return b.from_dims(dim, value.type.dtype)
+    return b.from_dims(dim, value.type.dtype) if dim is not None and is_fixed_size(dim, loop.loop) else None
 
 
 def _settle_length(b: Builder, loop: CountedLoop, slot: int) -> bool:
@@ -81,7 +79,7 @@ def _settle_length(b: Builder, loop: CountedLoop, slot: int) -> bool:
         result.replace_uses((initial + stride * _trips(b, loop)).value)
         return True
     first, line = scalar_dim(initial.value), loop.affine(others[0])
-    if step.kind == "max" and first is not None and line and line[0] == 1:
+    if step.kind == "max" and first is not None and line and line[0] == 1 and is_fixed_size(line[1], op):
         before_start = loop.start + line[1] - 1
         if provably_le(before_start, first):
             result.replace_uses(core.maximum(initial, _trips(b, loop) + before_start).value)
@@ -115,7 +113,8 @@ class _Growth:
                 pending += [arm.yielded[value.index] for arm in op.blocks]
             else:
                 pending.append(op.operands[value.index])
-            self.ops += [op] * (op.kind == "grow")
+            if op.kind == "grow":
+                self.ops.append(op)
         return bool(self.ops)
 
 

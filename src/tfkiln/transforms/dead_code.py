@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tfkiln.ir import Block, Function, Module, Op, Role, Value
 from tfkiln.ir.dependencies import functions_named, is_pure, symbol_sources, symbols_mentioned
+from tfkiln.ir.dims import symbols_of
 from tfkiln.transforms import threading
 
 
@@ -57,9 +58,13 @@ class _Liveness:
                 self.pending.append(op)
         while self.pending:
             item = self.pending.pop()
-            if item not in self.marked:
-                self.marked.add(item)
-                self._mark_op(item) if isinstance(item, Op) else self._mark_value(item)
+            if item in self.marked:
+                continue
+            self.marked.add(item)
+            if isinstance(item, Op):
+                self._mark_op(item)
+            else:
+                self._mark_value(item)
 
     def _mark_op(self, op: Op) -> None:
         if parent := op.block.op:
@@ -67,7 +72,7 @@ class _Liveness:
         if not _carries(op):
             self.pending += [*op.operands, *(block.last for block in op.blocks if block.last)]
             if self.binders:
-                self.pending += [self.binders[name] for name in symbols_mentioned(op) if name in self.binders]
+                self._mark_symbols(symbols_mentioned(op))
         else:
             self.pending += op.operands if op.role is Role.BRANCH else op.blocks[0].yielded
 
@@ -77,12 +82,12 @@ class _Liveness:
             return
         self.pending.append(holder)
         if _carries(holder):
-            index, is_loop = value.index, holder.role is Role.LOOP
-            self.pending += [holder.results[index], *(block.yielded[index] for block in holder.blocks[is_loop:])]
-            self.pending += holder.operands[index : index + is_loop]
-            if self.binders:
-                symbols = {name for dim in value.type.dims or () for name in getattr(dim, "symbols", ())}
-                self.pending += [self.binders[name] for name in symbols if name in self.binders]
+            index = value.index
+            self.pending += [holder.results[index], *(op.operands[index] for op in threading.suppliers(holder))]
+            self._mark_symbols(symbols_of(value.type.dims or ()))
+
+    def _mark_symbols(self, names: Iterable[str]) -> None:
+        self.pending += [self.binders[name] for name in names if name in self.binders]
 
 
 def _sweep(block: Block, live: _Liveness) -> None:

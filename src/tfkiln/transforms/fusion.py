@@ -44,7 +44,7 @@ def _multiplied_out(value: Value, names: Mapping[Value, str], depth: int = _DEPT
     parts = [part for operand in op.operands if (part := _multiplied_out(operand, names, depth - 1))]
     if len(parts) < len(op.operands) or (op.kind == "div" and (list(parts[1]) != [""] or not np.all(parts[1][""]))):
         return None
-    left, right = [{}, *parts][-2:]
+    left, right = ({}, *parts) if op.kind == "neg" else parts
     if op.kind in ("mul", "div"):
         right = right if op.kind == "mul" else {"": 1 / right[""]}
         terms = [("".join(sorted(u + v)), a * b) for u, a in left.items() for v, b in right.items()]

@@ -69,9 +69,9 @@ def _common_transpose(op: Op, operands: tuple[Value, ...]) -> tuple[int, ...] | 
 def _untransposed(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     if inner := x.producer("transpose"):
         return x.builder.wrap(inner.operands[0])
-    return (
-        core.transpose(reshaped(x, (1,) * (len(axes) - x.rank) + x.shape), np.argsort(axes).tolist()) if x.rank else x
-    )
+    if x.rank == 0:
+        return x
+    return core.transpose(reshaped(x, (1,) * (len(axes) - x.rank) + x.shape), np.argsort(axes).tolist())
 
 
 @rules.on(*ELEMENTWISE, "concat")

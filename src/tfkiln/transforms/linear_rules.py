@@ -1,5 +1,6 @@
 """Folds what surrounds a convolution or a matrix product into it: padding, batch norm, scales and biases."""
 
+import itertools
 import math
 
 import numpy as np
@@ -37,6 +38,18 @@ def _layer(value: Value) -> tuple[Op, Array | None] | None:
     return (product, bias) if product and value.sole_user and product.operands[1].constant is not None else None
 
 
+def _rescaled(weights: Value, scale: Array) -> Array | None:
+    """Constant `weights` times `scale`, unless they are too many to copy or one of them would overflow."""
+    if weights.constant is None or weights.constant.size > _LARGEST_RESCALED:
+        return None
+    try:
+        with np.errstate(over="raise"):
+            rescaled: Array = weights.constant * scale
+    except FloatingPointError:
+        return None
+    return rescaled
+
+
 @rules.on("mul", "div")
 def fold_scale(b: Builder, op: Op) -> Tensor | None:
     """(x @ w + c) * s -> x @ (w * s) + c * s"""
@@ -45,10 +58,10 @@ def fold_scale(b: Builder, op: Op) -> Tensor | None:
         return None
     product, bias = layer
     x, weights = b.operands(product)
-    if weights.constant is None or weights.constant.size > _LARGEST_RESCALED:
-        return None
     scale = 1 / scale if op.kind == "div" else scale
-    rescaled = weights.constant * (scale[..., None] if product.attrs.get("transpose_y") else scale)
+    rescaled = _rescaled(weights.value, scale[..., None] if product.attrs.get("transpose_y") else scale)
+    if rescaled is None:
+        return None
     b.location = product.location
     result = b.emit(product.kind, x, b.constant(rescaled), **product.attrs)
     return result if bias is None else result + bias * scale
@@ -57,13 +70,13 @@ def fold_scale(b: Builder, op: Op) -> Tensor | None:
 @rules.on("conv", "matmul")
 def fold_input_scale(b: Builder, op: Op) -> Tensor | None:
     """(x * s) @ w -> x @ (w * s), for a scalar"""
-    scaling, weights = op.operands[0].producer("core.mul"), op.operands[1].constant
-    if scaling is None or not scaling.result.sole_user or weights is None or weights.size > _LARGEST_RESCALED:
+    scaling, weights = op.operands[0].producer("core.mul"), op.operands[1]
+    if scaling is None or not scaling.result.sole_user or not weights.sole_user:
         return None
     scale = _per_channel(scaling.operands[1], scaling.operands[0])
-    if scale is None or scale.ndim or not 1e-6 < abs(scale) < 1e6 or len(op.operands[1].users) > 1:
+    if scale is None or scale.ndim or not 1e-6 < abs(scale) < 1e6 or (rescaled := _rescaled(weights, scale)) is None:
         return None
-    return b.emit(op.kind, b.wrap(scaling.operands[0]), b.constant(weights * scale), **op.attrs)
+    return b.emit(op.kind, b.wrap(scaling.operands[0]), b.constant(rescaled), **op.attrs)
 
 
 @rules.on("add")
@@ -101,6 +114,8 @@ def work_on_rows_before_merging_them(b: Builder, op: Op) -> Tensor | None:
     source = b.wrap(flat.operands[0])
     if not 2 <= x.rank < source.rank or source.shape[-1] != x.shape[-1] or x.shape == source.shape[1:]:
         return None
+    if x.shape[-1] == 0:  # Nothing then ties the number of rows to that of `source`.
+        return None
     if any(other.constant is None or other.rank > (2 if op.kind == "matmul" else 1) for other in others):
         return None
     return reshaped(b.emit(op.kind, source, *others, **op.attrs), op.result.type.shape)
@@ -136,6 +151,6 @@ def _regrouped(operand: Value, wide: Value, source: Tensor) -> Array | None:
         return None
     if array.size == 1:
         return array.reshape(())
-    trailing = tuple(np.trim_zeros(np.array(array.shape) - 1, "f") + 1)
+    trailing = tuple(itertools.dropwhile(lambda dim: dim == 1, array.shape))
     fits = wide.type.shape[-len(trailing) :] == trailing and math.prod(trailing) == source.shape[-1]
     return array.reshape(-1) if fits else None

@@ -1,17 +1,14 @@
 """Rewrites of loops and branches, and of what a loop's counter decides."""
 
-import numpy as np
-
 from tfkiln import core
-from tfkiln.analysis.loops import CountedLoop, counted_loop, counters, is_defined_outside, scalar_dim
+from tfkiln.analysis.loops import CountedLoop, counted_loop, counters, scalar_dim
 from tfkiln.core import Builder, Tensor
-from tfkiln.ir import Dim, Function, Op, Role, TensorType, Value
-from tfkiln.ir.dims import min_dim
+from tfkiln.ir import Dim, Function, Op, Role, TensorType
+from tfkiln.ir.dims import is_near_overflow, min_dim
 from tfkiln.ir.dtypes import BOOL, I32, I64
 from tfkiln.rewrite.driver import Rules
 
 rules = Rules()
-projection_rules = Rules()
 
 _MOST_SPECULATED = 10
 # Each is defined for all inputs on every target, which an integer division is not.
@@ -39,7 +36,7 @@ def merge_counters(function: Function) -> None:
             first: dict[TensorType, tuple[int, Dim]] = {}
             for slot, start in counters(loop).items():
                 kept, origin = first.setdefault(loop.results[slot].type, (slot, start))
-                if kept != slot:
+                if kept != slot and not is_near_overflow(start - origin, loop.results[slot].type.dtype.bits):
                     _express_by(function, loop, slot, kept, start - origin)
             counted = counted_loop(loop)
             if counted and counted.trips is not None and (final := loop.results[counted.slot]).users:
@@ -53,7 +50,8 @@ def _express_by(function: Function, loop: Op, slot: int, kept: int, offset: Dim)
         shifted = counter if offset == 0 else counter + offset
         for test in list(values[slot].users):
             # The condition has to compare the counter itself, for the loop to be seen as counted.
-            if test.name == "core.less" and (limit := scalar_dim(test.operands[1])) is not None:
+            limit = scalar_dim(test.operands[1]) if test.name == "core.less" else None
+            if limit is not None and not is_near_overflow(limit - offset, counter.dtype.bits):
                 test.replace([(Builder(function, test).wrap(values[kept]) < limit - offset).value])
         values[slot].replace_uses(shifted.value)
 
@@ -126,56 +124,3 @@ def _is_cheap(op: Op) -> bool:
     is_small = all(value.type.dims is not None and len(value.type.dims) <= 1 for value in (*op.operands, *op.results))
     is_numeric = all(operand.type.dtype.is_numeric for operand in op.operands)
     return is_small and is_numeric and op.kind in _CHEAP and op.name.startswith("core.")
-
-
-def _sequence_behind(row: Value, op: Op) -> tuple[CountedLoop, Value, Value] | None:
-    """The loop, the sequence and the index, if `row` is `sequence[index]` in a loop that visits all of it."""
-    reshape = row.producer("core.reshape")
-    window = reshape and reshape.operands[0].producer("core.dynamic_slice")
-    holder = op.block.op
-    loop = holder and counted_loop(holder)
-    if not window or not loop or (window.attrs["axes"], window.attrs["sizes"]) != ((0,), (1,)):
-        return None
-    sequence, index = window.operands
-    if sequence.type.shape[1:] != row.type.shape or not is_defined_outside(sequence, loop.loop):
-        return None
-    return (loop, sequence, index) if sequence.type.shape[0] in loop.known_limits and not loop.may_end_early else None
-
-
-def _row_of(b: Builder, sequence: Tensor, index: Value) -> Tensor:
-    return core.reshape(core.dynamic_slice(b.wrap(sequence.value), [b.wrap(index)], [1]), sequence.shape[1:])
-
-
-@projection_rules.on("matmul")
-def lift_projection(b: Builder, op: Op) -> Tensor | None:
-    """xs[i] @ w -> (xs @ w)[i], with one large product before the loop"""
-    row, weights = op.operands
-    found = _sequence_behind(row, op)
-    if not found or op.attrs["transpose_x"] or len(weights.type.shape) != 2:
-        return None
-    loop, sequence, index = found
-    if not is_defined_outside(weights, loop.loop):
-        return None
-    outside = Builder(b.function, loop.loop)
-    outside.location = op.location
-    return _row_of(b, outside.emit("matmul", outside.wrap(sequence), outside.wrap(weights), **op.attrs), index)
-
-
-@projection_rules.on("add")
-def lift_bias(b: Builder, op: Op) -> Tensor | None:
-    """(xs @ w)[i] + y + c -> (xs @ w + c)[i] + y, where y may be absent"""
-    total, bias = op.operands
-    if bias.constant is None or np.ndim(bias.constant) > 1 or total.type != op.result.type or not total.sole_user:
-        return None
-    inner = total.producer("core.add")
-    for row, rest in (
-        [(inner.operands[0], inner.operands[1]), (inner.operands[1], inner.operands[0])] if inner else [(total, None)]
-    ):
-        found = _sequence_behind(row, op) if row.sole_user and row.type == total.type else None
-        if found and found[1].producer("core.matmul") and found[1].sole_user:
-            loop, sequence, index = found
-            outside = Builder(b.function, loop.loop)
-            outside.location = op.location
-            biased = _row_of(b, outside.wrap(sequence) + bias.constant, index)
-            return biased if rest is None else biased + b.wrap(rest)
-    return None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tfkiln.ir import Function
 from tfkiln.rewrite.driver import Rules
-from tfkiln.transforms import algebra, fusion, layout_rules, linear_rules, loop_rules, slice_rules
+from tfkiln.transforms import algebra, fusion, layout_rules, linear_rules, loop_rules, projection_rules, slice_rules
 from tfkiln.transforms.capacity import reserve_capacity
 from tfkiln.transforms.cse import merge_duplicates
 from tfkiln.transforms.dead_code import remove_dead_code
@@ -34,7 +34,7 @@ def optimise_loops(function: Function, lift_projections: bool = True) -> None:
             clean_up(function)
             hoist_invariants(function)
         if lift_projections:
-            loop_rules.projection_rules.apply(function)
+            projection_rules.rules.apply(function)
 
 
 def fuse_layers(function: Function) -> None:

@@ -127,7 +127,9 @@ def bound_positions(b: Builder, op: Op) -> Tensor | None:
         return None
     reshape, limit = high.operands[0].producer("core.reshape"), scalar_dim(high.operands[1])
     iota = (reshape.operands[0] if reshape else high.operands[0]).producer("core.iota")
-    return b.from_dims(iota.attrs["size"]) <= limit if iota and isinstance(limit, int) and limit >= 0 else None
+    if iota is None or not isinstance(limit, int) or limit < 0:
+        return None
+    return b.from_dims(iota.attrs["size"], iota.attrs["dtype"]) <= limit
 
 
 @rules.on("dynamic_update_slice")

@@ -29,17 +29,22 @@ def merge(branch: Op, values: Sequence[Value], type: TensorType | None = None) -
     return branch.add_result(type or values[0].type)
 
 
+def suppliers(op: Op) -> list[Op]:
+    """The ops whose operands become the results of a loop or a branch, place for place."""
+    if op.role is Role.LOOP:
+        return [op, op.blocks[1].terminator]
+    return [arm.terminator for arm in op.blocks]
+
+
 def drop(op: Op, indices: Collection[int]) -> None:
     """Stop carrying these values through a loop or out of a branch."""
 
     def kept(values: Sequence[Value]) -> list[Value]:
         return [value for index, value in enumerate(values) if index not in indices]
 
-    is_loop = op.role is Role.LOOP
-    for block in op.blocks[is_loop:]:
-        block.terminator.set_operands(kept(block.yielded))
-    if is_loop:
-        op.set_operands(kept(op.operands))
+    for supplier in suppliers(op):
+        supplier.set_operands(kept(supplier.operands))
+    if op.role is Role.LOOP:
         for block in op.blocks:
             block.arguments = kept(block.arguments)
     op.results = kept(op.results)
