@@ -30,7 +30,7 @@ def keep(fingerprint: str, module: Module, name: str, assumed: Sequence[TensorTy
     """`program` is the code of the function `name`, and takes arguments of the types `assumed`."""
     header = {
         "assumed": [_spelt(type) for type in assumed],
-        "program": [str(program.library), program.inputs, program.outputs, program.slot_count],
+        "program": [str(program.library), program.inputs, program.outputs, program.slot_count, program.parts],
     }
     write_entry(_entry_name(fingerprint, name), header, program.constants)
     _keep_outline(fingerprint, module)

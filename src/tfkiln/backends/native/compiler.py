@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tfkiln.analysis.batches import batched_arguments
 from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.executable import ENTRY, Executable, Program, load
+from tfkiln.backends.native.parts import plan_parts
 from tfkiln.backends.native.stages import lower
 from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.ir import Array, Function, Location, Value
@@ -45,11 +47,15 @@ def profile_function(
 def build_program(function: Function, unit: Unit | None = None) -> Program:
     toolchain, unit = Toolchain(), unit or Unit()
     labels = [f"input {at}" for at in range(len(function.arguments))]
+    batched = None if unit.is_timed else batched_arguments(function)
     write_function(unit, "kiln_main", function, lower(function), labels)
+    parts = plan_parts(function, batched) if batched else None
     includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "ordering", "generated"))
     text = f"{includes}\n{unit}\nkiln_routine *const {ENTRY} = kiln_main;\n"
     library = toolchain.shared_library(text, unit.sources)
-    return Program(library, unit.constants, _outline(function.arguments), _outline(function.results), unit.slot_count)
+    return Program(
+        library, unit.constants, _outline(function.arguments), _outline(function.results), unit.slot_count, parts
+    )
 
 
 def _outline(values: Sequence[Value]) -> list[tuple[str, int]]:

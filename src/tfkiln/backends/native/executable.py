@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,13 @@ ENTRY = "kiln_entry"
 make_dense = partial(np.require, requirements=["C", "A"])
 
 
+class Parts(NamedTuple):
+    """Threads may each take a part of the batch, of at least `least_rows`. `batched` marks the inputs that have it."""
+
+    least_rows: int
+    batched: Sequence[bool]
+
+
 @dataclass(frozen=True)
 class Program:
     """A shared library, and what its entry needs. `inputs` and `outputs` have the dtype's name and the rank of each."""
@@ -29,14 +36,15 @@ class Program:
     inputs: Sequence[tuple[str, int]]
     outputs: Sequence[tuple[str, int]]
     slot_count: int
+    parts: Parts | None
 
 
 class _Description(ctypes.Structure):
     """`kiln_program` in bridge.c."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("function", "constants", "seconds", "ranks", "widths")),
-        *((name, ctypes.c_int) for name in ("inputs", "outputs", "dimensions", "slots", "threads")),
+        *((name, ctypes.c_void_p) for name in ("function", "constants", "seconds", "ranks", "widths", "batched")),
+        *((name, ctypes.c_int) for name in ("inputs", "outputs", "dimensions", "slots", "threads", "least_rows")),
         *((name, ctypes.py_object) for name in ("dtypes", "empty", "make_dense", "error")),
     )
 
@@ -50,11 +58,13 @@ def load(program: Program, threads: int | None = None, seconds: Array | None = N
     library, tensors = ctypes.CDLL(str(program.library)), [*program.inputs, *program.outputs]
     constants = [make_dense(constant) for constant in program.constants]
     dtypes = [dtype_named(name).numpy for name, _ in tensors]
+    least_rows, batched = program.parts or (0, [])
     tables: dict[str, Any] = {
         "constants": np.array([constant.ctypes.data for constant in constants], np.uintp),
         "seconds": np.zeros(0) if seconds is None else seconds,
         "ranks": np.array([rank for _, rank in tensors], np.intc),
         "widths": np.array([dtype.itemsize for dtype in dtypes], np.intc),
+        "batched": np.array(batched, bool),
     }
     description = _Description(
         function=ctypes.c_void_p.in_dll(library, ENTRY),
@@ -64,6 +74,7 @@ def load(program: Program, threads: int | None = None, seconds: Array | None = N
         dimensions=sum(rank for _, rank in tensors),
         slots=program.slot_count,
         threads=threads or 0,
+        least_rows=least_rows,
         dtypes=tuple(dtypes[len(program.inputs) :]),
         empty=np.empty,
         make_dense=make_dense,

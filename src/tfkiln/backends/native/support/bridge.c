@@ -42,7 +42,9 @@ typedef struct {
     const void *const *constants;
     double *seconds;
     const int *ranks, *widths; /* Of the inputs, then the outputs. */
+    const bool *batched;       /* For each input, if there is a `least_rows`. */
     int inputs, outputs, dimensions, slots, threads;
+    int least_rows; /* In a part of the batch that one thread runs by itself. 0 if the batch may not be parted. */
     PyObject *dtypes, *empty, *make_dense, *error;
 } kiln_program;
 
@@ -50,6 +52,7 @@ typedef struct {
 typedef struct instance {
     kiln_context context;
     struct instance *next;
+    struct instance *parts[KILN_MAX_THREADS]; /* For parts of a batch, each on one of this instance's threads. */
     kiln_slot slots[];
 } instance;
 
@@ -59,23 +62,41 @@ typedef struct {
     instance *idle;  /* Guarded by the interpreter's lock. */
 } binding;
 
+static instance *new_instance(const kiln_program *program, int threads) {
+    instance *made;
+    const size_t bytes = sizeof(instance) + program->slots * sizeof(kiln_slot);
+    if (posix_memalign((void **)&made, _Alignof(instance), bytes)) return NULL;
+    kiln_context *context = &((instance *)memset(made, 0, bytes))->context;
+    context->allocator = kiln_heap();
+    context->slots = made->slots;
+    context->slot_count = program->slots;
+    context->constants = program->constants;
+    context->seconds = program->seconds;
+    kiln_open(context, threads, NULL, 0);
+    return made;
+}
+
+static void free_instance(instance *self) {
+    for (int i = 0; i < KILN_MAX_THREADS && self->parts[i]; i++)
+        free_instance(self->parts[i]);
+    kiln_close(&self->context);
+    free(self);
+}
+
 static instance *take_instance(binding *self) {
     instance *taken = self->idle;
-    if (taken) {
-        self->idle = taken->next;
-        return taken;
-    }
-    const size_t bytes = sizeof(instance) + self->program.slots * sizeof(kiln_slot);
-    if (posix_memalign((void **)&taken, _Alignof(instance), bytes)) return NULL;
-    kiln_context *context = &((instance *)memset(taken, 0, bytes))->context;
-    context->allocator = kiln_heap();
-    context->slots = taken->slots;
-    context->slot_count = self->program.slots;
-    context->constants = self->program.constants;
-    context->seconds = self->program.seconds;
-    kiln_open(context, self->program.threads, NULL, 0);
+    if (!taken) return new_instance(&self->program, self->program.threads);
+    self->idle = taken->next;
     return taken;
 }
+
+/* One run of the function. Its tensors are the inputs, then the outputs. */
+typedef struct {
+    const kiln_program *program;
+    kiln_context *context;
+    kiln_tensor *tensors;
+    kiln_status status;
+} part;
 
 static bool view_input(const kiln_program *program, int index, PyObject *array, Py_buffer *view) {
     const bool dense = PyObject_GetBuffer(array, view, PyBUF_ND) == 0;
@@ -92,12 +113,24 @@ static bool view_input(const kiln_program *program, int index, PyObject *array, 
     return false;
 }
 
-static PyObject *copy_output(const kiln_program *program, int index, const kiln_tensor *tensor) {
-    const int rank = program->ranks[program->inputs + index];
+static ptrdiff_t bytes_in(const kiln_program *program, int index, const kiln_tensor *tensor, int first_axis) {
+    ptrdiff_t bytes = program->widths[index];
+    for (int axis = first_axis; axis < program->ranks[index]; axis++)
+        bytes *= tensor->shape[axis];
+    return bytes;
+}
+
+/* The parts' results, joined along the first axis. */
+static PyObject *copy_output(const kiln_program *program, int index, const part *parts, int count) {
+    const int place = program->inputs + index, rank = program->ranks[place];
     PyObject *shape = PyTuple_New(rank), *dtype = PyTuple_GetItem(program->dtypes, index);
     if (!shape) return NULL;
-    for (int axis = 0; axis < rank; axis++)
-        PyTuple_SetItem(shape, axis, PyLong_FromLongLong(tensor->shape[axis]));
+    for (int axis = 0; axis < rank; axis++) {
+        int64_t size = 0;
+        for (int i = 0; i < (axis ? 1 : count); i++)
+            size += parts[i].tensors[place].shape[axis];
+        PyTuple_SetItem(shape, axis, PyLong_FromLongLong(size));
+    }
     PyObject *array = PyObject_CallFunctionObjArgs(program->empty, shape, dtype, NULL);
     Py_DecRef(shape);
     Py_buffer view;
@@ -105,15 +138,19 @@ static PyObject *copy_output(const kiln_program *program, int index, const kiln_
         Py_DecRef(array);
         return NULL;
     }
-    memcpy(view.buf, tensor->data, view.len);
+    char *to = view.buf;
+    for (int i = 0; i < count; i++) {
+        const ptrdiff_t bytes = bytes_in(program, place, &parts[i].tensors[place], 0);
+        to = (char *)memcpy(to, parts[i].tensors[place].data, bytes) + bytes;
+    }
     PyBuffer_Release(&view);
     return array;
 }
 
-static PyObject *copy_outputs(const kiln_program *program, const kiln_tensor *tensors) {
+static PyObject *copy_outputs(const kiln_program *program, const part *parts, int count) {
     PyObject *arrays = PyTuple_New(program->outputs);
     for (int index = 0; arrays && index < program->outputs; index++) {
-        PyObject *array = copy_output(program, index, &tensors[index]);
+        PyObject *array = copy_output(program, index, parts, count);
         if (!array) {
             Py_DecRef(arrays);
             return NULL;
@@ -130,21 +167,70 @@ static PyObject *raise_failure(const kiln_program *program, const char *message)
     return NULL;
 }
 
-static PyObject *run(binding *self, const Py_buffer *views) {
-    const kiln_program *program = &self->program;
-    kiln_tensor tensors[program->inputs + program->outputs + 1], *outputs = tensors + program->inputs;
-    int64_t dimensions[program->dimensions + 1], *shape = dimensions;
+/* The rows of the batch, or 0 if the inputs disagree about them. */
+static ptrdiff_t batch_rows(const kiln_program *program, const Py_buffer *views) {
+    ptrdiff_t rows = -1;
+    for (int index = 0; index < program->inputs; index++)
+        if (program->batched[index]) rows = rows < 0 || rows == views[index].shape[0] ? views[index].shape[0] : 0;
+    return rows;
+}
+
+/* One for each thread, if the parts are long enough and the longest is at most a fifth above the mean. */
+static int count_parts(const kiln_program *program, instance *whole, const Py_buffer *views) {
+    const int threads = whole->context.pool.threads;
+    if (!program->least_rows || threads == 1) return 1;
+    const ptrdiff_t rows = batch_rows(program, views);
+    if (rows < threads * program->least_rows || kiln_round_up(rows, threads) > rows + rows / 5) return 1;
+    for (int i = 0; i < threads; i++)
+        if (!whole->parts[i] && !(whole->parts[i] = new_instance(program, 1))) return 1;
+    return threads;
+}
+
+/* Describes the inputs of part `number` of `count`. `shape` has room for the sizes of all the tensors. */
+static void describe_part(const part *self, const Py_buffer *views, int number, int count, int64_t *shape) {
+    const kiln_program *program = self->program;
     for (int index = 0; index < program->inputs + program->outputs; shape += program->ranks[index++]) {
-        tensors[index] = (kiln_tensor){index < program->inputs ? views[index].buf : NULL, shape};
-        for (int axis = 0; index < program->inputs && axis < program->ranks[index]; axis++)
+        kiln_tensor *tensor = &self->tensors[index];
+        *tensor = (kiln_tensor){NULL, shape};
+        if (index >= program->inputs) continue;
+        tensor->data = views[index].buf;
+        for (int axis = 0; axis < program->ranks[index]; axis++)
             shape[axis] = views[index].shape[axis];
+        if (count == 1 || !program->batched[index]) continue;
+        const kiln_range rows = kiln_share(shape[0], count, number);
+        tensor->data = (const char *)tensor->data + rows.begin * bytes_in(program, index, tensor, 1);
+        shape[0] = rows.end - rows.begin;
     }
+}
+
+static void run_part(const kiln_thread *thread, const void *parts, ptrdiff_t number) {
+    (void)thread;
+    part *self = (part *)parts + number;
+    self->status = self->program->function(self->context, self->tensors, self->tensors + self->program->inputs);
+}
+
+/* If a part fails, the batch is run whole, so that the message speaks of what was fed. */
+static PyObject *run_in_parts(const kiln_program *program, instance *whole, const Py_buffer *views, int count) {
+    kiln_tensor tensors[count][program->inputs + program->outputs + 1];
+    int64_t dimensions[count][program->dimensions + 1];
+    part parts[count];
+    for (int i = 0; i < count; i++) {
+        parts[i] = (part){program, &(count > 1 ? whole->parts[i] : whole)->context, tensors[i], KILN_OK};
+        describe_part(&parts[i], views, i, count, dimensions[i]);
+    }
+    void *interpreter = PyEval_SaveThread();
+    kiln_run(&(kiln_thread){&whole->context.pool, NULL}, run_part, parts, count);
+    PyEval_RestoreThread(interpreter);
+    for (int i = 0; i < count; i++)
+        if (parts[i].status)
+            return count > 1 ? run_in_parts(program, whole, views, 1) : raise_failure(program, whole->context.message);
+    return copy_outputs(program, parts, count);
+}
+
+static PyObject *run(binding *self, const Py_buffer *views) {
     instance *mine = take_instance(self);
     if (!mine) return PyErr_NoMemory();
-    void *interpreter = PyEval_SaveThread();
-    const kiln_status status = program->function(&mine->context, tensors, outputs);
-    PyEval_RestoreThread(interpreter);
-    PyObject *result = status ? raise_failure(program, mine->context.message) : copy_outputs(program, outputs);
+    PyObject *result = run_in_parts(&self->program, mine, views, count_parts(&self->program, mine, views));
     mine->next = self->idle;
     self->idle = mine;
     return result;
@@ -170,8 +256,7 @@ static void unbind(PyObject *capsule) {
     binding *self = PyCapsule_GetPointer(capsule, NULL);
     for (instance *next; self->idle; self->idle = next) {
         next = self->idle->next;
-        kiln_close(&self->idle->context);
-        free(self->idle);
+        free_instance(self->idle);
     }
     Py_DecRef(self->owner);
     free(self);
