@@ -31,6 +31,14 @@ def by_tape(loaded, signature, feed, weights, variables):
     return {name: tf.convert_to_tensor(each).numpy() for name, each in found.items() if each is not None}
 
 
+def some_variables(model, theirs):
+    """TensorFlow's, under our names. They are paired by value, since its own names repeat."""
+    arrays = {name: each.load() for name, each in model._module.variables.items()}
+    matrices = [(name, array) for name, array in arrays.items() if array.ndim > 1 and array.any()]
+    chosen = matrices[:: max(1, len(matrices) // VARIABLES_TRIED)]
+    return {name: next(each for each in theirs if np.array_equal(each, array)) for name, array in chosen}
+
+
 def runner(model, backend):
     if backend != "tflite":
         return model.compile(backend)
@@ -43,7 +51,7 @@ def runner(model, backend):
 
 
 def worst_error(got, want):
-    return max(np.linalg.norm(got[name] - each) / np.linalg.norm(each) for name, each in want.items())
+    return max(np.linalg.norm(got[name] - each) / (np.linalg.norm(each) or 1) for name, each in want.items())
 
 
 def compare(case, backend):
@@ -56,9 +64,7 @@ def compare(case, backend):
     if not weights:
         return "no float output"
     model, loaded = tfkiln.load(case.model), tf.saved_model.load(case.model)
-    used = {each.name.removesuffix(":0"): each for each in loaded.signatures[case.signature].variables}
-    names = [name for name in model._module.variables if name in used and used[name].shape.rank > 1]
-    variables = {name: used[name] for name in names[:: max(1, len(names) // VARIABLES_TRIED)]}
+    variables = some_variables(model, loaded.signatures[case.signature].variables)
     want = by_tape(loaded, case.signature, feed, weights, variables)
     gradient = model.gradient(list(weights), wrt=list(want), output_gradients=True)
     results = runner(gradient, backend)(feed | {f"grad_{name}": each for name, each in weights.items()})
