@@ -1,5 +1,6 @@
 """What is compiled and what stays on the host, for both compiling back ends."""
 
+import ctypes
 import graphlib
 
 import clustering
@@ -165,9 +166,11 @@ def test_a_thousand_lengths(backend, monkeypatch, tmp_path):
     run, megabytes = executable(program, normal(1, 40), backend=backend), []
     for length in range(1, 1001):
         run.call(np.ones((length, 40), np.float32))
-        megabytes.append(psutil.Process().memory_info().rss >> 20)
+        if length in (400, 1000):
+            ctypes.CDLL(None).malloc_trim(0)  # The C library holds on to 10 MB or more that is free.
+            megabytes.append(psutil.Process().memory_info().rss >> 20)
     assert len(compiled) == (backend == "auto")
-    assert megabytes[-1] - megabytes[400] < (2 if backend == "auto" else 40)
+    assert megabytes[1] - megabytes[0] < (2 if backend == "auto" else 20)
 
 
 @pytest.mark.slow
