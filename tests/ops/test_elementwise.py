@@ -171,3 +171,31 @@ def test_markers_and_checks_that_pass():
 )
 def test_errors(function, message):
     both_raise(function, np.int32([0, 3]), match=message, shapes=STATIC)
+
+
+def test_casts_to_narrow_integers_saturate():
+    """TensorFlow wraps around on the elements that do not fill a vector register, so there are none."""
+    x = np.repeat(np.float32([-40000, -200, -1.5, 0.9, 127.9, 255.9, 300, 70000]), 32)
+    agrees(lambda x: [tf.cast(x, to) for to in (tf.uint8, tf.int8, tf.int16)], x, shapes=STATIC)
+
+
+def test_a_zero_gradient_stays_zero_on_an_infinite_slope():
+    def function(y, gradient):
+        return each("SqrtGrad", y, gradient), each("RsqrtGrad ReciprocalGrad", 1 / y, gradient)
+
+    agrees(function, np.float32([0, 4]), np.float32([0, 3]), shapes=STATIC)
+
+
+def test_complex_functions_on_their_branch_cuts():
+    def function(x, y):
+        return each("Asin Acos Asinh Tan", tf.complex(x, y))
+
+    x, y = np.float32([2, -2, 0, 0, 0]), np.float32([0, 0, 2, -2, 100])
+    agrees(function, x, y, shapes=STATIC, tolerance=1e-4, known_failures=litert_limits.NO_COMPLEX)
+
+
+def test_bitcast_to_a_wider_complex_type():
+    def function(x):
+        return tf.bitcast(tf.complex(x, -x), tf.complex128)
+
+    agrees(function, normal(3, 2), shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)

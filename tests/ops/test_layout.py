@@ -264,3 +264,7 @@ def test_placeholders_for_other_devices_and_branches():
         return x, indices, tf.shape(tf.raw_ops.FakeParam(dtype=tf.float32, shape=[2, 3]))
 
     agrees(function, normal(2), shapes=["static"])
+
+
+def test_a_roll_by_a_huge_shift():
+    agrees(lambda x, shift: tf.roll(x, shift, 0), normal(5), np.int32(1 - 2**31), shapes=["static"])

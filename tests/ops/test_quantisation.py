@@ -48,3 +48,15 @@ def test_quantise_and_dequantise():
         return results
 
     agrees(function, normal(40), shapes=["static"])
+
+
+def test_fake_quant_breaks_ties_as_each_kernel_does():
+    def function(x):
+        quantise = tf.quantization
+        return [
+            quantise.fake_quant_with_min_max_args(x, -1, 1),
+            quantise.fake_quant_with_min_max_vars(x, -1.0, 1.0),
+            quantise.fake_quant_with_min_max_vars_per_channel(x[:, None], [-1.0], [1.0]),
+        ]
+
+    agrees(function, np.arange(256, dtype=np.float32) / np.float32(127.5) - 1, shapes=["static"])

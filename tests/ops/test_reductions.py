@@ -124,3 +124,10 @@ def test_histogram():
 )
 def test_errors(function):
     both_raise(function, np.int32([2, 0, 1]), shapes=["static"])
+
+
+def test_sorted_segments_keep_their_infinities():
+    def function(x, ids):
+        return tf.math.segment_max(x, ids), tf.math.segment_min(-x, ids)
+
+    agrees(function, np.float32([-np.inf, -np.inf, 1]), np.int32([0, 0, 2]), shapes=["static"])

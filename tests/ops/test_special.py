@@ -52,3 +52,11 @@ def test_bessel_functions():
         return [bessel(x) for bessel in (special.bessel_i0, special.bessel_i0e, special.bessel_i1, special.bessel_i1e)]
 
     agrees(function, np.float64([0, 0.1, -3, 19.9, 20.1, -80]), shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
+
+
+def test_the_edges_of_the_domains():
+    def function(a, x):
+        return tf.math.digamma(x), tf.math.igamma(a, x), tf.math.igammac(a, x)
+
+    a, x = np.float64([0, -1, np.inf, 2]), np.float64([0, 0, 3, np.inf])
+    agrees(function, a, x, shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)

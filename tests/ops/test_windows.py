@@ -126,3 +126,27 @@ def test_normalisation():
         return results, raw.FusedBatchNormV3(**rows, data_format="NCHW")[:3]
 
     agrees(function, normal(2, 3, 4, 3))
+
+
+def test_channels_first_pools_along_the_width_alone():
+    @tf.function(jit_compile=True)
+    def function(x):
+        return [tf.nn.max_pool2d(x, [1, 2], strides, "SAME", "NCHW") for strides in ([1, 2], [2, 2])]
+
+    agrees(function, normal(1, 2, 4, 5), shapes=["static"])
+
+
+def test_the_argmax_of_a_window_with_nan_is_in_that_window():
+    def function(x):
+        return tf.nn.max_pool_with_argmax(x, [1, 2], [1, 2], "VALID").argmax // 2
+
+    x = np.float32([1, np.nan, 2, 3]).reshape(1, 1, 4, 1)
+    agrees(function, x, shapes=["static"])
+
+
+def test_the_second_gradient_of_a_pool_over_volumes():
+    def function(x):
+        window = {"ksize": [1, 2, 2, 2, 1], "strides": [1, 1, 2, 2, 1], "padding": "SAME"}
+        return raw.MaxPool3DGradGrad(orig_input=x, orig_output=raw.MaxPool3D(input=x, **window), grad=x * x, **window)
+
+    agrees(function, normal(1, 2, 3, 4, 2), shapes=["static"])

@@ -137,9 +137,8 @@ def branch(
             b.insert("core.yield", [leaves[index] for index in differing])
     join = _Join(b)
     types = [join(first[index].type, second[index].type) for index in differing]
-    results = dict(
-        zip(differing, b.insert("core.if", [condition], types, None, blocks, tuple(join.binds)), strict=True)
-    )
+    joined = b.insert("core.if", [condition], types, None, blocks, tuple(join.binds))
+    results = dict(zip(differing, joined, strict=True))
     return with_leaves(arms[0], [results.get(index, leaf) for index, leaf in enumerate(first)])
 
 

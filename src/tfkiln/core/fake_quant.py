@@ -3,7 +3,7 @@
 from tfkiln.core.builder import Builder
 from tfkiln.core.definitions import define, same_type
 from tfkiln.core.elementwise import clamp, equal, floor, select
-from tfkiln.core.resizing import round_half_away
+from tfkiln.core.rounding import round_half_away, unfused
 from tfkiln.core.tensor import Tensor
 
 
@@ -16,14 +16,25 @@ def nudged(low: Tensor, high: Tensor, bits: int, narrow_range: bool) -> tuple[Te
     return (first - zero) * step, select(is_unset, 0, (last - zero) * step), step
 
 
-def _expand_fake_quant(_: Builder, x: Tensor, low: Tensor, high: Tensor, bits: int, narrow_range: bool) -> Tensor:
-    low, high, step = nudged(low, high, bits, narrow_range)
-    return floor((clamp(x, low, high) - low) / step - floor(0.5 - low / step) + 0.5) * step
+def _expand_fake_quant(
+    _: Builder, x: Tensor, low: Tensor, high: Tensor, bits: int, narrow_range: bool, by_inverse: bool
+) -> Tensor:
+    least, most, step = nudged(low, high, bits, narrow_range)
+    inverse = select(equal(low, high), 1, ((1 << bits) - 1 - narrow_range) / (high - low))
+
+    def in_steps(distance: Tensor) -> Tensor:
+        return unfused(distance * inverse) if by_inverse else distance / step
+
+    return floor(in_steps(clamp(x, least, most) - least) - floor(in_steps(-least) + 0.5) + 0.5) * step
 
 
 define("fake_quant", same_type, expand=_expand_fake_quant)
 
 
-def fake_quant(x: Tensor, low: Tensor, high: Tensor, bits: int, narrow_range: bool) -> Tensor:
-    """`low` and `high` are scalars, or vectors along the last axis."""
-    return x.builder.emit("fake_quant", x, low, high, bits=bits, narrow_range=narrow_range)
+def fake_quant(x: Tensor, low: Tensor, high: Tensor, bits: int, narrow_range: bool, by_inverse: bool = False) -> Tensor:
+    """`low` and `high` are scalars, or vectors along the last axis.
+
+    One of TensorFlow's kernels divides by the step, and the others multiply `by_inverse`. That decides ties, and
+    pixels scaled to [-1, 1] are all ties.
+    """
+    return x.builder.emit("fake_quant", x, low, high, bits=bits, narrow_range=narrow_range, by_inverse=by_inverse)

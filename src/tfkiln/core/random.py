@@ -65,9 +65,8 @@ class Philox:
         if distribution == "truncated_normal":
             return _first(self._truncated(product(shape), dtype), shape).astype(dtype)
         words = self._words(product(shape) * (2 if dtype == F64 else 1))
-        return _first(_uniform(words, dtype) if distribution == "uniform" else _normal(words, dtype), shape).astype(
-            dtype
-        )
+        samples = _uniform(words, dtype) if distribution == "uniform" else _normal(words, dtype)
+        return _first(samples, shape).astype(dtype)
 
     def _words(self, count: Dim) -> Tensor:
         """At least that many."""

@@ -5,29 +5,13 @@ from typing import Any, Literal
 
 from tfkiln.core.builder import Builder
 from tfkiln.core.definitions import define
-from tfkiln.core.elementwise import ceil, clamp, floor, minimum, select
+from tfkiln.core.elementwise import ceil, clamp, floor, select
 from tfkiln.core.indexing import gather
 from tfkiln.core.layout import reshape
+from tfkiln.core.rounding import round_half_away, unfused
 from tfkiln.core.tensor import Tensor
 from tfkiln.ir import Dim, Shape, TensorType
 from tfkiln.ir.dtypes import F32, I32
-
-_FAR_OUTSIDE = 1e30
-
-
-def round_half_away(x: Tensor) -> Tensor:
-    """As C's `round`."""
-    below = floor(abs(x))
-    size = below + (abs(x) - below >= 0.5).astype(x.dtype)
-    return select(x < 0, -size, size)
-
-
-def unfused(product: Tensor) -> Tensor:
-    """A product that is rounded before anything is added to it.
-
-    A compiler may fuse the two in one use of a position and not in another, and then they disagree about its floor.
-    """
-    return minimum(product, _FAR_OUTSIDE)
 
 
 @dataclass(frozen=True)

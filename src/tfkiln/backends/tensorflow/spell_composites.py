@@ -36,8 +36,17 @@ def _resize(r: Raiser, op: Op, x: Value) -> Value:
 
 @spells("fake_quant")
 def _fake_quant(r: Raiser, op: Op, x: Value, low: Value, high: Value) -> Value:
-    kind = "FakeQuantWithMinMaxVars" + ("PerChannel" if op.operands[1].type.shape else "")
-    return r(kind, x, low, high, num_bits=op.attrs["bits"], narrow_range=op.attrs["narrow_range"])
+    levels = {"num_bits": op.attrs["bits"], "narrow_range": op.attrs["narrow_range"]}
+    if op.operands[1].type.shape:
+        return r("FakeQuantWithMinMaxVarsPerChannel", x, low, high, **levels)
+    if op.attrs["by_inverse"] and (ends := _constant_range(op)):
+        return r("FakeQuantWithMinMaxArgs", x, min=ends[0], max=ends[1], **levels)
+    return r("FakeQuantWithMinMaxVars", x, low, high, **levels)
+
+
+def _constant_range(op: Op) -> tuple[float, float] | None:
+    low, high = (end.constant for end in op.operands[1:])
+    return None if low is None or high is None else (float(low), float(high))
 
 
 def has_kernel(op: Op) -> bool:

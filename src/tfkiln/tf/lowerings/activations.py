@@ -34,7 +34,7 @@ lowers_to(
     ReluGrad=lambda gradient, x: gradient * (x > 0).astype(x.dtype),
     Relu6Grad=lambda gradient, x: gradient * ((x > 0) & (x < 6)).astype(x.dtype),
     EluGrad=lambda gradient, y: core.select(y < 0, gradient * (y + 1), gradient),
-    SeluGrad=lambda gradient, y: gradient * core.select(y < 0, y + _SELU_FLOOR, _SELU_SCALE),
+    SeluGrad=lambda gradient, y: gradient * core.select(y >= 0, _SELU_SCALE, y + _SELU_FLOOR),
     SoftplusGrad=lambda gradient, x: gradient * core.logistic(x),
     SoftsignGrad=_softsign_grad,
     SigmoidGrad=lambda y, gradient: gradient * core.conj(y * (1 - y)),

@@ -1,10 +1,9 @@
-"""Ops that check, and ops that only mark a place in the graph."""
+"""Ops that check."""
 
-from tfkiln import core
 from tfkiln.core import Builder, Lowered, Tensor
 from tfkiln.ir.dtypes import STRING
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.arithmetic import is_finite
+from tfkiln.tf.lowerings.numbers import is_finite
 from tfkiln.tf.lowerings.operands import scalar
 
 
@@ -30,18 +29,3 @@ def assertion(b: Builder, condition: Tensor, data: list[Lowered]) -> None:
 def check_numerics(b: Builder, x: Tensor, *, message: str) -> Tensor:
     b.check(is_finite(x), f"{_literal(message)}: the tensor holds NaN or infinity")
     return x
-
-
-@lowers("PreventGradient")
-def prevent_gradient(b: Builder, x: Tensor) -> Tensor:
-    return core.stop_gradient(x)
-
-
-@lowers("DebugGradientIdentity", "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "XlaSharding")
-def marker(b: Builder, x: Lowered) -> Lowered:
-    return x
-
-
-@lowers("XlaOptimizationBarrier")
-def markers(b: Builder, values: list[Lowered]) -> list[Lowered]:
-    return values

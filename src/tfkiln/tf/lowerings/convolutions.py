@@ -99,10 +99,8 @@ def _kernel_gradient(x: Tensor, shape: Shape, gradient: Tensor, geometry: Geomet
     spatial, groups = x.shape[1:-1], _groups(x.shape[-1], shape)
     x = core.conform(x, (*x.shape[:-1], shape[-2] * groups), "the input")
     expected = (x.shape[0], *geometry.output(spatial, window), shape[-1])
-    gradient, padding = (
-        core.conform(geometry.enter(gradient), expected, "the gradient"),
-        geometry.padding(spatial, window),
-    )
+    gradient = core.conform(geometry.enter(gradient), expected, "the gradient")
+    padding = geometry.padding(spatial, window)
     return kernel_gradient(x, gradient, window, geometry.strides, padding, geometry.dilations, groups)
 
 

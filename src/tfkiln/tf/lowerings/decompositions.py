@@ -123,6 +123,5 @@ def least_squares(b: Builder, matrix: Tensor, right: Tensor, regulariser: Tensor
     negligible = values[..., :1] * values.shape[-1] * (2.0**-52 if values.dtype == F64 else 2.0**-23)
     damping = scalar(regulariser).astype(values.dtype) if fast else 0
     inverses = core.select(values > negligible, values / (values * values + damping), 0)
-    return core.matmul(basis, inverses[..., None] * core.matmul(left, widened(right), transpose_x=True)).astype(
-        right.dtype
-    )
+    projected = core.matmul(left, widened(right), transpose_x=True)
+    return core.matmul(basis, inverses[..., None] * projected).astype(right.dtype)

@@ -6,7 +6,16 @@ from tfkiln.ir import Shape
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import BOOL, I32, I64
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.operands import as_index, check_indices, expect, fixed, positions, ranked, static_int
+from tfkiln.tf.lowerings.operands import (
+    as_index,
+    check_indices,
+    expect,
+    fixed,
+    positions,
+    ranked,
+    static_int,
+    with_trailing_axes,
+)
 
 
 def checked_gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
@@ -49,8 +58,7 @@ def gather_nd(b: Builder, x: Tensor, indices: Tensor, *, bad_indices_policy: str
     picked = core.gather(core.reshape(x, shape), rows)
     if checked:
         return picked
-    inside = core.reshape(rows >= 0, rows.shape + (1,) * (len(shape) - 1))
-    return core.select(inside, picked, b.zeros((), x.dtype))
+    return core.select(with_trailing_axes(rows >= 0, picked.rank), picked, b.zeros((), x.dtype))
 
 
 @lowers("OneHot")

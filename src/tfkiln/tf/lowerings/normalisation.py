@@ -119,7 +119,8 @@ def response_norm(b: Builder, x: Tensor, *, depth_radius: int, bias: float, alph
 def response_norm_grad(
     b: Builder, gradient: Tensor, x: Tensor, y: Tensor, *, depth_radius: int, bias: float, alpha: float, beta: float
 ) -> Tensor:
-    dtype, (gradient, x, y) = x.dtype, map(widened, (gradient, ranked(x, 4), y))
+    dtype = x.dtype
+    gradient, x, y = map(widened, (gradient, ranked(x, 4), y))
     norm = bias + alpha * _neighbour_sums(x * x, depth_radius)
     through_norm = x * _neighbour_sums(gradient * y / norm, depth_radius) * (2 * alpha * beta)
     return (gradient * norm**-beta - through_norm).astype(dtype)

@@ -6,7 +6,7 @@ from tfkiln.ir import DType, Op
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import BOOL, F32, I32
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.arithmetic import is_finite
+from tfkiln.tf.lowerings.numbers import is_finite
 from tfkiln.tf.lowerings.operands import expect, ranked, static_ints
 
 _FEW_ENOUGH_TO_COMPARE = 32

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tfkiln import core
 from tfkiln.core import Builder, Lowered, Tensor
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import OPEN, Array, DType, Op, PartialShape
@@ -18,13 +19,19 @@ def constant(b: Builder, *, value: Array, dtype: DType) -> Tensor:
 
 
 @lowers("Identity", "Snapshot", "DeepCopy", "Copy", "CopyHost", "GuaranteeConst", "PlaceholderWithDefault")
+@lowers("DebugGradientIdentity", "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "XlaSharding")
 def identity(b: Builder, x: Lowered) -> Lowered:
     return x
 
 
-@lowers("IdentityN")
+@lowers("IdentityN", "XlaOptimizationBarrier")
 def identities(b: Builder, values: list[Lowered]) -> list[Lowered]:
     return values
+
+
+@lowers("StopGradient", "PreventGradient")
+def stop_gradient(b: Builder, x: Lowered) -> Lowered:
+    return core.stop_gradient(x) if isinstance(x, Tensor) else x
 
 
 @lowers("FakeParam")

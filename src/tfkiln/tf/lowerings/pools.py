@@ -11,9 +11,9 @@ from tfkiln.ir import DType, Op, Shape
 from tfkiln.ir.dims import product
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.geometry import Geometry
+from tfkiln.tf.lowerings.numbers import finite_range
 from tfkiln.tf.lowerings.operands import check_indices, expect, fixed, ranked, static_ints
 from tfkiln.tf.lowerings.scattering import scatter_rows
-from tfkiln.tf.lowerings.segments import finite_range
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,20 @@ def _pick(winners: Sequence[Tensor], views: Sequence[Tensor]) -> Tensor:
     return picked
 
 
+def _pools_channels(op: Op, ksize: Sequence[int], strides: Sequence[int]) -> bool:
+    """A maximum may be taken over groups of channels, where those come last."""
+    is_over_last_axis = len(ksize) == 4 and ksize[3] > 1 and list(ksize) == list(strides) == [1, 1, 1, ksize[3]]
+    return is_over_last_axis and op.kind.startswith("MaxPool") and op.attrs.get("data_format", "NHWC") == "NHWC"
+
+
 @lowers("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D")
 def pool(b: Builder, x: Tensor, *, ksize: Sequence[int], strides: Sequence[int], op: Op) -> Tensor:
-    if op.kind.startswith("MaxPool") and len(ksize) == x.rank == 4 and max(ksize[:3]) == 1 < ksize[3] == strides[3]:
-        return core.reduce(core.reshape(x, (*x.shape[:3], x.shape[3] // ksize[3], ksize[3])), "max", [4])
+    if _pools_channels(op, ksize, strides):
+        *image, channels = ranked(x, 4).shape
+        return core.reduce(core.reshape(x, (*image, channels // ksize[3], ksize[3])), "max", [4])
     sliding = _Sliding.of(op, x.shape, ksize, strides)
-    geometry = sliding.geometry
-    pooled = core.pool(
-        geometry.enter(x), "max" if "Max" in op.kind else "avg", sliding.window, geometry.strides, sliding.padding
-    )
+    geometry, x = sliding.geometry, sliding.geometry.enter(x)
+    pooled = core.pool(x, "max" if "Max" in op.kind else "avg", sliding.window, geometry.strides, sliding.padding)
     return geometry.layout.leave(pooled)
 
 
@@ -144,9 +149,8 @@ def max_pool_with_argmax(
     numbered = x.shape if include_batch_in_index else (1, *x.shape[1:])
     places = sliding.views(core.reshape(b.iota(product(numbered), Targmax), numbered), -1)
     views = sliding.views(x, x.dtype.lowest)
-    candidates = [
-        core.select(core.equal(view, best) & (at >= 0), at, x.size) for view, at in zip(views, places, strict=True)
-    ]
+    # Not a test for equality, so that a window whose maximum is NaN still names one of its places.
+    candidates = [core.select((view < best) | (at < 0), x.size, at) for view, at in zip(views, places, strict=True)]
     return [best, functools.reduce(core.minimum, candidates)]
 
 

@@ -3,12 +3,12 @@
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.fake_quant import fake_quant, nudged
-from tfkiln.core.resizing import round_half_away
+from tfkiln.core.rounding import round_half_away
 from tfkiln.ir import DType, Op
 from tfkiln.ir.dtypes import F32, F64
 from tfkiln.tf.lowering import lowers
+from tfkiln.tf.lowerings.numbers import finite_range
 from tfkiln.tf.lowerings.operands import expect, static_int, with_trailing_axes
-from tfkiln.tf.lowerings.segments import finite_range
 
 
 def _range_for(x: Tensor, low: Tensor, high: Tensor, bits: int, op: Op) -> list[Tensor]:
@@ -21,7 +21,7 @@ def fake_quantise(
     b: Builder, x: Tensor, low: Tensor, high: Tensor, *, num_bits: int, narrow_range: bool, op: Op
 ) -> Tensor:
     low, high = _range_for(x, low, high, num_bits, op)
-    return fake_quant(x, low, high, num_bits, narrow_range)
+    return fake_quant(x, low, high, num_bits, narrow_range, by_inverse=op.kind != "FakeQuantWithMinMaxVars")
 
 
 @lowers("FakeQuantWithMinMaxArgs")
@@ -133,7 +133,8 @@ def quantise(
     ensure_minimum_range: float,
 ) -> list[Tensor]:
     """Also gives the range that was used, which holds zero and is not too narrow."""
-    shape, (low, high) = () if axis == -1 else low.shape, _along(x, axis, low, high)
+    shape = () if axis == -1 else low.shape
+    low, high = _along(x, axis, low, high)
     b.check(low <= high, "the range's minimum is above its maximum")
     least_width = core.maximum(core.maximum(abs(low), abs(high)), 1) * ensure_minimum_range
     low = core.minimum(low, 0)
@@ -142,9 +143,8 @@ def quantise(
     if mode == "SCALED":
         scale = _symmetric_scale(low, high, first + narrow_range, last)
         low, high = (first + narrow_range) / scale, last / scale
-        levels = (core.round_even if round_mode == "HALF_TO_EVEN" else round_half_away)(
-            core.clamp(x, low, high) * scale
-        )
+        rounded = core.round_even if round_mode == "HALF_TO_EVEN" else round_half_away
+        levels = rounded(core.clamp(x, low, high) * scale)
     elif mode == "MIN_FIRST":
         scale = (last - first) / (high - low)
         levels = round_half_away(x * scale) - round_half_away(low * scale) + first

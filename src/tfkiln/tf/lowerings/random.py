@@ -7,7 +7,7 @@ from tfkiln.errors import UnsupportedError
 from tfkiln.ir import DType, Op, Shape
 from tfkiln.ir.dtypes import F32, F64, I32, I64, U64
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.arithmetic import is_finite, unsigned
+from tfkiln.tf.lowerings.numbers import is_finite, unsigned
 from tfkiln.tf.lowerings.operands import ranked, scalar, static_int
 from tfkiln.tf.lowerings.ordering import insertion_points
 

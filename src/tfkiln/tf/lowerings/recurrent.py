@@ -148,10 +148,8 @@ def block_lstm_grad(
     seen, gates = (
         core.reshape(part, (steps * batch, part.shape[2])) for part in (core.concat([x, outputs], 2), for_gates)
     )
-    for_x, for_weights = (
-        core.matmul(for_gates, from_input, transpose_y=True),
-        core.matmul(seen, gates, transpose_x=True),
-    )
+    for_x = core.matmul(for_gates, from_input, transpose_y=True)
+    for_weights = core.matmul(seen, gates, transpose_x=True)
     return [for_x, for_state, for_output, for_weights, *for_peepholes, core.reduce(gates, "sum", [0])]
 
 

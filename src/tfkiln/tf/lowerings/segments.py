@@ -1,34 +1,26 @@
 """Reductions over segments, and counting into bins."""
 
-import numpy as np
-
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.indexing import Combine
 from tfkiln.ir import Dim, DType, Op
 from tfkiln.ir.dims import product
-from tfkiln.ir.dtypes import BF16, F64, I32, I64
+from tfkiln.ir.dtypes import F64, I32, I64
 from tfkiln.tf.lowering import lowers
+from tfkiln.tf.lowerings.numbers import finite_range
 from tfkiln.tf.lowerings.operands import as_index, expect, ranked, widened, with_trailing_axes
 from tfkiln.tf.lowerings.scattering import scatter_rows
 
 _COMBINES: dict[str, Combine] = {"Sum": "add", "Mean": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 
 
-def finite_range(dtype: DType) -> tuple[float, float]:
-    if not dtype.is_float:
-        return dtype.lowest, dtype.highest
-    largest = (2 - 2**-7) * 2.0**127 if dtype == BF16 else float(np.finfo(dtype.numpy).max)
-    return -largest, largest
-
-
 def _reduction_of(op: Op) -> str:
     return op.kind.removesuffix("V2").rpartition("Segment")[2]
 
 
-def reduce_segments(x: Tensor, ids: Tensor, count: Dim, combine: Combine) -> Tensor:
-    """An id out of range is left out. An empty segment's maximum is the lowest finite number."""
-    lowest, highest = finite_range(x.dtype)
+def reduce_segments(x: Tensor, ids: Tensor, count: Dim, combine: Combine, finite: bool = True) -> Tensor:
+    """An id out of range is left out. With `finite`, a maximum starts from the lowest finite number."""
+    lowest, highest = finite_range(x.dtype) if finite else (x.dtype.lowest, x.dtype.highest)
     start = {"add": 0, "mul": 1, "max": lowest, "min": highest}[combine]
     wide = widened(x)
     totals = x.builder.full((count, *x.shape[ids.rank :]), start, wide.dtype)
@@ -48,7 +40,7 @@ def sorted_segments(b: Builder, x: Tensor, ids: Tensor, *, op: Op) -> Tensor:
     reduction, (length,) = _reduction_of(op), ranked(ids, 1, "the list of segment ids").shape
     b.check(ids >= core.pad_along(ids, 0, 1, 0)[:length], "segment ids must be sorted and not negative")
     count = b.dim(core.maximum(core.reduce(ids, "max"), -1) + 1)
-    totals = reduce_segments(x, ids, count, _COMBINES[reduction])
+    totals = reduce_segments(x, ids, count, _COMBINES[reduction], finite=False)
     sizes = with_trailing_axes(reduce_segments(b.full([length], 1, I32), ids, count, "add"), x.rank)
     if reduction == "Mean":
         return totals / core.maximum(sizes, 1).astype(x.dtype)

@@ -53,9 +53,8 @@ def reshape(b: Builder, x: Lowered, shape: Tensor) -> Lowered:
         asked = _without_wildcard(x, asked, product(known))
     dims = [-1 if entry == -1 else _size_or_own(x, entry) for entry in asked]
     if 0 in dims and -1 in dims and 0 in x.shape:  # TensorFlow leaves the zeros on both sides out of the division.
-        dims[dims.index(-1)] = product(dim for dim in x.shape if dim != 0) // product(
-            dim for dim in dims if dim not in (0, -1)
-        )
+        others = product(dim for dim in dims if dim not in (0, -1))
+        dims[dims.index(-1)] = product(dim for dim in x.shape if dim != 0) // others
     return core.reshape(x, dims)
 
 

@@ -8,8 +8,9 @@ from tfkiln.core.triangular import cholesky, column, row, triangular_solve, with
 from tfkiln.ir import DType
 from tfkiln.ir.dtypes import C128, F64, I32
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.arithmetic import is_nan, sign
+from tfkiln.tf.lowerings.arithmetic import sign
 from tfkiln.tf.lowerings.diagonals import diagonal_numbers, diagonal_of, matrix_shape
+from tfkiln.tf.lowerings.numbers import is_nan
 from tfkiln.tf.lowerings.operands import widened, with_trailing_axes
 
 _MOST_ROOT_STEPS = 100
@@ -153,9 +154,8 @@ def tridiagonal_solve(b: Builder, diagonals: Tensor, right: Tensor) -> Tensor:
     """Elimination with partial pivoting. An equation is its three coefficients, then its right-hand sides."""
     above, main, below = _bands(diagonals, right)
     size, equations = right.shape[-2], core.concat([below, main, above, right], -1)
-    equations = core.select(
-        (b.iota(size)[:, None] >= size - 1) & core.equal(b.iota(equations.shape[-1]), 2), 0, equations
-    )
+    is_past_the_corner = (b.iota(size)[:, None] >= size - 1) & core.equal(b.iota(equations.shape[-1]), 2)
+    equations = core.select(is_past_the_corner, 0, equations)
 
     def shifted(equation: Tensor) -> Tensor:
         return core.concat([core.pad_along(equation[..., 1:3], -1, 0, 1), equation[..., 3:]], -1)
@@ -174,8 +174,7 @@ def tridiagonal_solve(b: Builder, diagonals: Tensor, right: Tensor) -> Tensor:
         return [with_row(solution, index, (equation[..., 3:] - known) / equation[..., :1])]
 
     _, triangle = core.for_loop(b, size, eliminate, [shifted(row(equations, b.constant(0, I32))), equations])
-    (solution,) = core.for_loop(
-        b, size, substitute, [b.zeros((*right.shape[:-2], size + 2, right.shape[-1]), right.dtype)]
-    )
+    unsolved = b.zeros((*right.shape[:-2], size + 2, right.shape[-1]), right.dtype)
+    (solution,) = core.for_loop(b, size, substitute, [unsolved])
     is_singular = core.reduce(~(abs(triangle[..., :1]) > 0), "any", [-2], keepdims=True)
     return core.select(is_singular, math.nan, core.slice_along(solution, -2, 0, size))

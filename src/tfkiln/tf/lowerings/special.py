@@ -110,7 +110,9 @@ def _incomplete_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
     # At 0 the tail is spelt with no logarithm, so that it has its gradient there too.
     density = core.exp(a * core.log(core.select(x > 0, x, 1)) - x - _log_gamma(a))
     tail = core.select(x > 0, core.select(x < math.inf, density / fraction, 0), core.select(core.equal(a, 1), x, 0))
-    return core.select(is_valid, core.select(~is_lower if upper else is_lower, tail, 1 - tail), math.nan)
+    tail = core.select(a < math.inf, tail, 0)
+    value = core.select(is_valid, core.select(~is_lower if upper else is_lower, tail, 1 - tail), math.nan)
+    return value if upper else core.select(~is_valid & core.equal(x, 0), 0, value)
 
 
 def _incomplete_beta(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
@@ -120,9 +122,8 @@ def _incomplete_beta(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
 
     def term(n: Tensor) -> tuple[Tensor, Tensor]:
         m = core.floor(n / 2)
-        return core.select(core.equal(n % 2, 0), m * (b - m), -(a + m) * (a + b + m)) * x / (
-            (a + n - 1) * (a + n)
-        ), ones
+        factor = core.select(core.equal(n % 2, 0), m * (b - m), -(a + m) * (a + b + m))
+        return factor * x / ((a + n - 1) * (a + n)), ones
 
     logarithm = a * core.log(x) + b * core.log1p(-x) + _log_gamma(a + b) - _log_gamma(a) - _log_gamma(b)
     tail = core.exp(logarithm) / (a * _continued_fraction(ones, term, is_valid))
@@ -160,7 +161,7 @@ def _scaled_bessel_i(order: int, x: Tensor) -> Tensor:
 
 lowers_to(
     Lgamma=_in_double_precision(_log_gamma),
-    Digamma=_in_double_precision(_digamma),
+    Digamma=_in_double_precision(lambda x: core.select(core.equal(x, 0), -math.inf, _digamma(x))),
     Polygamma=_in_double_precision(_polygamma),
     Zeta=_in_double_precision(_zeta),
     Igamma=_in_double_precision(lambda a, x: _incomplete_gamma(a, x, upper=False)),

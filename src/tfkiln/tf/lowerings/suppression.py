@@ -34,12 +34,8 @@ def _suppress(scores: Tensor, least: Operand, most: Dim, rescore: Callable[[Tens
         rescored = rescore(left, best)
         stays = (left > _GONE) & (rescored > least) & core.not_equal(b.iota(boxes), best[:, None])
         indices = core.dynamic_update_slice(indices, best[:, None], [turn], [1])
-        return [
-            turn + 1,
-            core.select(stays, rescored, _GONE),
-            indices,
-            core.dynamic_update_slice(kept, score, [turn], [1]),
-        ]
+        kept = core.dynamic_update_slice(kept, score, [turn], [1])
+        return [turn + 1, core.select(stays, rescored, _GONE), indices, kept]
 
     def proceed(turn: Tensor, left: Tensor, *_: Tensor) -> Tensor:
         return (turn < most) & (core.reduce(left, "max") > _GONE)
@@ -112,14 +108,15 @@ def suppress(
 
     most = b.dim(max_output_size)
     least = scalar(score_threshold).astype(F32) if score_threshold else _GONE
-    chosen = _suppress(
-        scores.astype(F32)[None], least, most if pad_to_max_output_size else min_dim(most, scores.size), rescore
-    )
+    turns = most if pad_to_max_output_size else min_dim(most, scores.size)
+    chosen = _suppress(scores.astype(F32)[None], least, turns, rescore)
     count = chosen.counts[0]
     length = most if pad_to_max_output_size else b.dim(count)
     kept = core.select(chosen.scores > _GONE, chosen.scores, 0).astype(scores.dtype)
     indices = chosen.indices[0, :length]
-    return [[indices], [indices, count], [indices, kept[0, :length], count]][len(op.results) - 1]
+    if op.kind == "NonMaxSuppressionV5":
+        return [indices, kept[0, :length], count]
+    return [indices, count] if op.kind == "NonMaxSuppressionV4" else [indices]
 
 
 @lowers("NonMaxSuppressionWithOverlaps")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tfkiln import core
 from tfkiln.core import Tensor
-from tfkiln.tf.lowerings.arithmetic import zero_where
+from tfkiln.tf.lowerings.numbers import zero_where
 from tfkiln.tf.lowerings.operands import in_single_precision, lowers_to
 
 _LOG_2 = math.log(2)
@@ -50,16 +50,32 @@ def _other_leg(x: Tensor) -> Tensor:
     return core.sqrt((1 - x) * (1 + x))
 
 
+def _tan(x: Tensor) -> Tensor:
+    return core.tanh(x * 1j) * -1j if x.dtype.is_complex else core.sin(x) / core.cos(x)
+
+
 def _complex_asinh(z: Tensor) -> Tensor:
-    # It is odd, and the sum cancels on the left half of the plane.
-    left = core.real(z) < 0
-    right = core.select(left, -z, z)
-    value = core.log(right + core.sqrt(right * right + 1))
-    return core.select(left, -value, value)
+    """Worked out in the first quadrant, where nothing cancels. The sign of a zero picks the side of a branch cut."""
+    is_left, is_below = ((part < 0) | (1 / part < 0) for part in (core.real(z), core.imag(z)))
+
+    def mirrored(w: Tensor) -> Tensor:
+        x, y = core.real(w), core.imag(w)
+        return core.make_complex(core.select(is_left, -x, x), core.select(is_below, -y, y))
+
+    w = mirrored(z)
+    return mirrored(core.log(w + core.sqrt(w * w + 1)))
 
 
 def _complex_asin(z: Tensor) -> Tensor:
-    return _complex_asinh(z * 1j) * -1j
+    def swapped(w: Tensor) -> Tensor:
+        return core.make_complex(core.imag(w), core.real(w))
+
+    return swapped(_complex_asinh(swapped(z)))
+
+
+def _keeping_zeros(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Where no gradient comes in, none goes out, even if the slope is infinite."""
+    return lambda y, gradient: zero_where(core.equal(gradient, 0), formula(core.conj(y), gradient))
 
 
 lowers_to(
@@ -75,7 +91,7 @@ lowers_to(
     Erfc=core.erfc,
     Sin=core.sin,
     Cos=core.cos,
-    Tan=in_single_precision(lambda x: core.sin(x) / core.cos(x)),
+    Tan=in_single_precision(_tan),
     Asin=_on_either(lambda x: core.atan2(x, _other_leg(x)), _complex_asin),
     Acos=_on_either(lambda x: core.atan2(_other_leg(x), x), lambda z: math.pi / 2 - _complex_asin(z)),
     Atan=_on_either(lambda x: core.atan2(x, 1), lambda z: _atanh(z * 1j) * -1j),
@@ -85,8 +101,8 @@ lowers_to(
     Asinh=_on_either(_asinh, _complex_asinh),
     Acosh=_on_either(_acosh, lambda z: core.log(z + core.sqrt(z + 1) * core.sqrt(z - 1))),
     Atanh=in_single_precision(_atanh),
-    SqrtGrad=lambda y, gradient: gradient * 0.5 / core.conj(y),
-    RsqrtGrad=lambda y, gradient: gradient * -0.5 * core.conj(y * y * y),
-    ReciprocalGrad=lambda y, gradient: -gradient * core.conj(y * y),
-    InvGrad=lambda y, gradient: -gradient * core.conj(y * y),
+    SqrtGrad=_keeping_zeros(lambda y, gradient: gradient * 0.5 / y),
+    RsqrtGrad=_keeping_zeros(lambda y, gradient: gradient * -0.5 * (y * y * y)),
+    ReciprocalGrad=_keeping_zeros(lambda y, gradient: -gradient * (y * y)),
+    InvGrad=_keeping_zeros(lambda y, gradient: -gradient * (y * y)),
 )

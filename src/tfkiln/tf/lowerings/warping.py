@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
-from tfkiln.core.resizing import round_half_away, unfused
+from tfkiln.core.rounding import round_half_away, unfused
 from tfkiln.ir import Dim, DType, Shape
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import F32, I32
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.arithmetic import is_finite, truncated
+from tfkiln.tf.lowerings.numbers import is_finite, truncated
 from tfkiln.tf.lowerings.operands import check_indices, expect, ranked, scalar
 from tfkiln.tf.lowerings.resizing import output_size
 from tfkiln.tf.lowerings.scattering import scatter_rows
