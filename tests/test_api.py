@@ -81,6 +81,16 @@ def test_an_input_of_unknown_rank_takes_any(tmp_path):
         assert_close(run(x=x)["y"], x.sum(-1))
 
 
+def test_a_blocked_export_names_the_signatures_to_choose_from(tmp_path):
+    def serving(function, dtype):
+        return tf.function(lambda x: {"y": function(x)}).get_concrete_function(tf.TensorSpec([None], dtype))
+
+    signatures = {"numbers": serving(tf.tanh, tf.float32), "words": serving(tf.strings.lower, tf.string)}
+    tf.saved_model.save(tf.Module(), str(tmp_path / "model"), signatures)
+    with pytest.raises(tfkiln.Error, match="--signature: numbers, words"):
+        tfkiln.load(tmp_path / "model").convert(tmp_path / "model.tflite")
+
+
 def test_a_user_can_lower_an_op_of_their_own(tmp_path):
     @tfkiln.lowers("MyCube")
     def cube(b, x, *, scale):

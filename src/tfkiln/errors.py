@@ -41,11 +41,11 @@ class Blocker:
 class BlockedError(Error):
     """Every blocker at once. `goal` completes "... keep this model from", as in "becoming a C library"."""
 
-    def __init__(self, goal: str, blockers: Iterable[Blocker]) -> None:
+    def __init__(self, goal: str, blockers: Iterable[Blocker], *hints: str) -> None:
         self.goal = goal
         self.blockers = list(dict.fromkeys(blockers))
         count = "1 thing keeps" if len(self.blockers) == 1 else f"{len(self.blockers)} things keep"
-        super().__init__("\n".join([f"{count} this model from {goal}", *map(str, _grouped(self.blockers))]))
+        super().__init__("\n".join([f"{count} this model from {goal}", *map(str, _grouped(self.blockers)), *hints]))
 
 
 def _grouped(blockers: list[Blocker]) -> list[Blocker]:

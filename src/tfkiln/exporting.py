@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tfkiln import pipeline
-from tfkiln.errors import Error, check_choice, did_you_mean
+from tfkiln.errors import BlockedError, Error, check_choice, did_you_mean
 from tfkiln.ir import Module
 from tfkiln.rewrite.passes import Instruments
 from tfkiln.shrinking import Shrinking
@@ -41,19 +41,31 @@ def export(
         raise Error(f"the name {path.name!r} does not say what to write. Add --to with one of {', '.join(_WRITERS)}.")
     check_choice("target", target, list(_WRITERS))
     write = _writer(target, options)
-    if options.get("stage") != "tf":
-        keep_unknown = any(map(options.get, _KEEPING_UNKNOWN))
-        early_passes = [assume_ranks] if target in _NEEDING_RANKS else []
-        early_passes += [assume_vectors] if target == "c" else []
-        early_passes += [keep_lists_custom] if options.get("legalize_custom_tensor_list_ops") else []
+    try:
+        write(_lowered(module, target, shrinking, options, instruments), path)
+    except BlockedError as error:
+        if len(keys := [*module.signatures, *module.refused]) == 1:
+            raise
+        hint = f"Or keep one signature with --signature: {', '.join(keys)}."
+        raise BlockedError(error.goal, error.blockers, hint) from None
 
-        def to_core(form: Module) -> Module:
-            return pipeline.to_core(form, instruments, keep_unknown, before_lowering=early_passes)
 
-        module = shrinking.applied(module, to_core, target)
-    elif shrinking.is_wanted:
-        raise Error("quantising and memory budgets come after the tf stage. Write the core stage instead.")
-    write(module, path)
+def _lowered(
+    module: Module, target: str, shrinking: Shrinking, options: Mapping[str, Any], instruments: Instruments
+) -> Module:
+    if options.get("stage") == "tf":
+        if shrinking.is_wanted:
+            raise Error("quantising and memory budgets come after the tf stage. Write the core stage instead.")
+        return module
+    keep_unknown = any(map(options.get, _KEEPING_UNKNOWN))
+    early_passes = [assume_ranks] if target in _NEEDING_RANKS else []
+    early_passes += [assume_vectors] if target == "c" else []
+    early_passes += [keep_lists_custom] if options.get("legalize_custom_tensor_list_ops") else []
+
+    def to_core(form: Module) -> Module:
+        return pipeline.to_core(form, instruments, keep_unknown, before_lowering=early_passes)
+
+    return shrinking.applied(module, to_core, target)
 
 
 def _writer(target: str, options: Mapping[str, Any]) -> Callable[[Module, Path], object]:
