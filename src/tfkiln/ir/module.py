@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfkiln.errors import Error
 from tfkiln.ir.dims import Symbolic, symbol
-from tfkiln.ir.dtypes import Array
+from tfkiln.ir.dtypes import STRING, Array
 from tfkiln.ir.graph import Block, Op, Region, Value
 from tfkiln.ir.types import TensorType
 
@@ -68,6 +70,13 @@ class Variable:
     type: TensorType
     load: Callable[[], Array] | None = None
     checkpoint_key: str = ""
+
+    def saved_or_zeros(self) -> Array:
+        """Without a saved value, an open size is taken as 0 and an unknown rank as a scalar."""
+        if self.load:
+            return self.load()
+        shape = [dim if isinstance(dim, int) else 0 for dim in self.type.dims or ()]
+        return np.full(shape, b"" if self.type.dtype == STRING else 0, self.type.dtype.numpy)
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from tfkiln.backends.tensorflow.nodes import shape_proto
 from tfkiln.files import staged
 from tfkiln.formats.checkpoint import write_checkpoint
 from tfkiln.formats.protos import message_class
-from tfkiln.ir import Array, Module, PartialShape, Signature
+from tfkiln.ir import Module, PartialShape, Signature
 from tfkiln.ir.dtypes import STRING
 from tfkiln.tf.assets import short_names
 
@@ -32,7 +32,8 @@ def write_saved_model(module: Module, path: Path, strip_debug_info: bool = False
         _add_signature(graph, key, signature, meta_graph.signature_def[key])
     if module.initializer:
         meta_graph.signature_def[_INIT_OP].outputs[_INIT_OP].name = graph.add_initializer(graph.names("init"))
-    values = {node: _initial_value(module, name) for name, node in graph.handles.items()}
+    # A checkpoint holds every variable, even those that the initializer sets.
+    values = {node: module.variables[name].saved_or_zeros() for name, node in graph.handles.items()}
     if values:
         _add_saver(graph, meta_graph)
     data = serialised(proto)
@@ -55,15 +56,6 @@ def _add_signature(graph: Graph, key: str, signature: Signature, proto: Any) -> 
         for name, (tensor, type) in tensors.items():
             info = {"name": tensor, "dtype": type.dtype.tf_number, "tensor_shape": shape_proto(type.dims)}
             infos[name].CopyFrom(message_class("TensorInfo")(**info))
-
-
-def _initial_value(module: Module, name: str) -> Array:
-    """A checkpoint holds every variable, so those that the initializer sets are saved as zeros."""
-    variable = module.variables[name]
-    if variable.load:
-        return variable.load()
-    shape = [dim if isinstance(dim, int) else 0 for dim in variable.type.dims or ()]
-    return np.full(shape, b"" if variable.type.dtype == STRING else 0, variable.type.dtype.numpy)
 
 
 def _add_saver(graph: Graph, meta_graph: Any) -> None:

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from tfkiln.ir import Array, Module, Op, TensorType, Variable
-from tfkiln.ir.dtypes import BOOL, STRING
+from tfkiln.ir import Module, Op, TensorType, Variable
+from tfkiln.ir.dtypes import BOOL
 from tfkiln.tf.emitter import Emitter
 from tfkiln.tf.state.handles import handle_of
 from tfkiln.tf.state.lifting import ASSIGN, READ
@@ -45,7 +45,7 @@ def _needs_flag(ops: list[Op]) -> bool:
 def _add_flag(module: Module, variable: Variable, ops: list[Op]) -> str:
     flag = f"{variable.name}/is_initialized"
     module.variables[flag] = Variable(flag, _FLAG, partial(np.array, variable.load is not None))
-    module.variables[variable.name] = replace(variable, load=variable.load or partial(_zeros, variable.type))
+    module.variables[variable.name] = replace(variable, load=variable.saved_or_zeros)
     for op in ops:
         emit = Emitter.ahead_of(op)
         handle = handle_of(emit, flag)
@@ -58,8 +58,3 @@ def _add_flag(module: Module, variable: Variable, ops: list[Op]) -> str:
             if op.name == _DESTROY:
                 op.erase()
     return flag
-
-
-def _zeros(type: TensorType) -> Array:
-    shape = [dim if isinstance(dim, int) else 0 for dim in type.dims or ()]
-    return np.full(shape, b"" if type.dtype == STRING else 0, type.dtype.numpy)
