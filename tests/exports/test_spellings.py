@@ -222,3 +222,11 @@ def test_a_failed_check_is_an_error(tmp_path):
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="all must be positive"):
         in_tensorflow(build, [np.array([1, -1], np.float32)], tmp_path, ())
+
+
+def test_rows_without_elements_can_be_written(agree):
+    def written(x, update, at):
+        return [core.scatter(x, at, update, "add"), core.dynamic_update_slice(x, update, [at[0]])]
+
+    for width in (0, 2):
+        agree(written, sample((3, width)), sample((1, width), seed=1), np.int32([1]), open_axes=(1,))

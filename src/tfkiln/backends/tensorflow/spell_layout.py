@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tfkiln.backends.tensorflow.raiser import Raiser, spells
 from tfkiln.core.layout import with_dim
 from tfkiln.ir import Dim, Op, Shape, TensorType, Value
-from tfkiln.ir.dims import max_dim, min_dim, provably_le
+from tfkiln.ir.dims import max_dim, min_dim, product, provably_le
 from tfkiln.ir.dtypes import BOOL, I32, I64
 
 _SCATTERS = {"set": "Update", "add": "Add", "min": "Min", "max": "Max"}
@@ -144,13 +144,12 @@ def _gather(r: Raiser, op: Op, x: Value, _: Value) -> Value:
 
 @spells("scatter")
 def _scatter(r: Raiser, op: Op, x: Value, indices: Value, updates: Value) -> Value:
-    rows, combine = op.operands[0].type.shape[0], op.attrs["combine"]
+    (rows, *row_shape), combine = op.operands[0].type.shape, op.attrs["combine"]
     indices = r.cast(indices, I64)
-    if not r.is_within(op.operands[1], rows - 1):
-        inside = r(
-            "LogicalAnd", r("LessEqual", r.size(0), indices, gives=BOOL), r("Less", indices, r.size(rows), gives=BOOL)
-        )
-        kept = _positions(r, inside)
+    end = rows * min_dim(product(row_shape), 1)  # TensorFlow refuses to write a row that has no elements.
+    if not r.is_within(op.operands[1], end - 1):
+        low, high = r("LessEqual", r.size(0), indices, gives=BOOL), r("Less", indices, r.size(end), gives=BOOL)
+        kept = _positions(r, r("LogicalAnd", low, high))
         indices, updates = (r("GatherV2", value, kept, r.constant(0, I32)) for value in (indices, updates))
     if combine == "mul":
         return r("Mul", x, r("UnsortedSegmentProd", updates, indices, r.size(rows)))
@@ -194,7 +193,8 @@ def _dynamic_update_slice(r: Raiser, op: Op, x: Value, update: Value, *_: Value)
         if row and row.operands[0].type.dims == shape[1:]:
             at = r("Reshape", starts[0], r.constant([1]))
             return r("TensorStridedSliceUpdate", x, at, at, r.like([1], at), *r.operands(row), shrink_axis_mask=1)
-        return r("TensorScatterUpdate", x, r("Reshape", starts[0], r.constant([1, 1])), update)
+        if provably_le(1, product(window)):
+            return r("TensorScatterUpdate", x, r("Reshape", starts[0], r.constant([1, 1])), update)
     if not fits:
         window = tuple(size * min_dim(max_dim(dim - size + 1, 0), 1) for dim, size in zip(shape, window, strict=True))
         update = r("Slice", update, r.sizes([0] * len(shape)), r.sizes(window))
