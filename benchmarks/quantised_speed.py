@@ -15,7 +15,7 @@ from pathlib import Path
 from engines import find_cases
 
 import tfkiln
-from tfkiln.shrinking import QUANTISATIONS
+from tfkiln.transforms.quantise import WEIGHT_BITS
 
 CALLS_PER_TURN = 3
 
@@ -38,7 +38,7 @@ def latencies(case, modes, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--modes", nargs="+", choices=QUANTISATIONS, required=True)
+    parser.add_argument("--modes", nargs="+", choices=WEIGHT_BITS, required=True)
     parser.add_argument("--at-least", type=float, default=0.0, help="the speed-up that each mode must reach")
     parser.add_argument("--seconds", type=float, default=5.0, help="how long to time each model for")
     args = parser.parse_args()
