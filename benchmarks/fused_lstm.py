@@ -36,7 +36,7 @@ def save_model(units, folder):
 
 def runner(folder, fused):
     path = folder / f"{fused}.tflite"
-    with mock.patch.object(lstm, "MOST_UNITS_BY_DEFAULT", 0):
+    with mock.patch.object(lstm, "MOST_PRODUCTS_BY_DEFAULT", 0):
         tfkiln.load(folder).convert(path, fuse_lstm=fused)
     return Interpreter(str(path)).get_signature_runner()
 

@@ -81,8 +81,8 @@ def test_tables_of_strings(tmp_path, path):
     ("units", "masked", "forced", "fused"),
     [
         (8, 0, 0, 1),
-        pytest.param(72, 0, 1, 1, marks=pytest.mark.slow),
-        pytest.param(72, 0, 0, 0, marks=pytest.mark.slow),
+        pytest.param(96, 0, 1, 1, marks=pytest.mark.slow),
+        pytest.param(96, 0, 0, 0, marks=pytest.mark.slow),
         (8, 1, 1, 0),
     ],
 )

@@ -16,8 +16,8 @@ from tfkiln.ir import Function, Op, TensorType, Value
 from tfkiln.ir.dtypes import F32
 from tfkiln.rewrite.driver import Rules
 
-MOST_UNITS_BY_DEFAULT = 64
-"""In a whole batch, where an open one counts as 1. Above it a loop on XNNPACK's kernels is faster than the fused op."""
+MOST_PRODUCTS_BY_DEFAULT = 8192
+"""For one gate in one step, where an open batch counts as 1. Above it, a loop on XNNPACK's kernels is the faster."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,9 @@ def fuse_lstms(function: Function, wide_ones_too: bool) -> None:
     rules = Rules()
     rules.on("while")(partial(_fuse, wide_ones_too))
     rules.apply(function)
+    for op in function.walk():
+        if op.name == "tfl.copy_state" and not op.result.users:
+            op.erase()
 
 
 def _fuse(wide_ones_too: bool, b: Builder, loop: Op) -> list[Tensor] | None:
@@ -76,7 +79,8 @@ def _fuse(wide_ones_too: bool, b: Builder, loop: Op) -> list[Tensor] | None:
         roles = [_role(counted, cell, slot) for slot in range(len(loop.results))]
         if len(gates) == 4 and all(roles) and (x := _sequence(gates, hidden)):
             batch = size if isinstance(size := hidden.type.shape[0], int) else 1
-            if not wide_ones_too and batch * len(gates[0].bias) > MOST_UNITS_BY_DEFAULT:
+            products = batch * sum(weights.size for weights in gates[0].weights.values())
+            if not wide_ones_too and products > MOST_PRODUCTS_BY_DEFAULT:
                 return None
             outputs = _emit(b, loop, cell, gates, b.wrap(x))
             return list(map(partial(_result, outputs), roles, b.operands(loop)))
