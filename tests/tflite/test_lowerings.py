@@ -10,7 +10,7 @@ from tfkiln import core
 from tfkiln.backends.tflite import write_tflite
 from tfkiln.errors import BlockedError
 from tfkiln.formats.flatbuffer_model import read_model
-from tfkiln.ir.dtypes import F32, I32
+from tfkiln.ir.dtypes import F32, F64, I32
 
 KNOWN_FAILURES = {
     "nan_and_signed_zeros": "LiteRT's maxima and minima do not pass NaN on",
@@ -177,3 +177,20 @@ def test_reversing_a_tensor_that_turns_out_empty(path):
         return [core.reverse(x, [0, 2]), core.reverse(x[:, None, :, None, :, None], [2])]
 
     same_on_litert(path, program, normal(2, 3, 4), also=[(normal(2, 0, 4),), (normal(0, 3, 4),), (normal(2, 3, 0),)])
+
+
+@pytest.mark.parametrize("open_axes", [False, True])
+def test_reductions_of_high_ranks(path, open_axes):
+    def program(b, x):
+        return [core.reduce(x, "sum", [0, 2, 4, 6]), core.reduce(x, "max", [7]), core.mean(x, [1, 3])]
+
+    same_on_litert(path, program, normal(1, 2, 1, 3, 2, 2, 1, 2), open_axes=open_axes)
+
+
+def test_quotients_of_integers_need_no_float64(path):
+    def program(b, x, y):
+        quotients = x.astype(F64) / y.astype(F64), x.astype(F64) * 0.25, x.astype(F64) / 3
+        rounded = [each for quotient in quotients for each in (quotient, core.floor(quotient), core.ceil(quotient))]
+        return [each.astype(dtype) for each in rounded for dtype in (I32, F32)]
+
+    same_on_litert(path, program, np.int32([[7], [-7], [6], [0], [2**31 - 1], [1 - 2**31]]), np.int32([2, -3, 1]))

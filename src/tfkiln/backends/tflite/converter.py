@@ -13,6 +13,7 @@ from tfkiln.backends.tflite import (
     lstm,
     narrow_weights,
     quantised,
+    quotients,
     reshapes,
     state,
     unsigned,
@@ -102,7 +103,7 @@ def _select_kernels(function: Function, options: Options) -> None:
     if not options.checks:
         _drop(function, "core.check", "core.require")
     lstm.fuse_lstms(function, options.fuse_lstm)
-    simplifying = Rules(activations.rules, complex_numbers.rules, narrow_weights.rules, unsigned.rules)
+    simplifying = Rules(activations.rules, complex_numbers.rules, narrow_weights.rules, quotients.rules, unsigned.rules)
     simplifying.on(*DEFINITIONS.keys() - {"core.constant"})(_make_empty)
     simplifying.on(*DEFINITIONS.keys() - {"core.widen_weights"})(_expand)
     simplifying.apply(function)

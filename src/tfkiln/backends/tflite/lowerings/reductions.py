@@ -8,6 +8,7 @@ import numpy as np
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, lowers
 from tfkiln.backends.tflite.lowerings.indexing import take
+from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK, around
 from tfkiln.backends.tflite.vocabulary import indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.reductions import Reduction, identity_of
@@ -18,7 +19,13 @@ _SCANS = {"prod": Tensor.__mul__, "max": core.maximum, "min": core.minimum}
 
 
 def _reduced(kind: str, out: TensorType, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return tfl(kind, out, x, vector(x.builder, axes), keep_dims=False)
+    """XNNPACK takes a high rank and then fails on it, so that goes one axis at a time."""
+    if x.rank <= HIGHEST_RANK:
+        return tfl(kind, out, x, vector(x.builder, axes), keep_dims=False)
+    for axis in axes:
+        rows, kept = around(x, axis), core.with_dim(x.shape, axis, 1)
+        x = core.reshape(_reduced(kind, TensorType(x.dtype, rows.shape[::2]), rows, [1]), kept)
+    return core.reshape(x, out.shape)
 
 
 @lowers("reduce", dtypes=(*NUMBER, BOOL))
