@@ -107,6 +107,18 @@ def integer_conv(x):
     return relu6(core.conv(rounded(x), narrow(x.builder, (3, 3, x.shape[-1], 24), 64), (2, 1), ((1, 1), (1, 1))))
 
 
+def integer_3x3(x, y):
+    return relu6(
+        core.conv(rounded(x), narrow(x.builder, (3, 3, x.shape[-1], y.shape[-1]), 64), (1, 1), ((1, 1),) * 2) + y
+    )
+
+
+def integer_extremes(x):
+    """Sums of the larger tile would not fit 32 bits."""
+    kernel = NarrowWeights(np.full((3, 3, 96, 32), 64, np.int8), np.full((1, 1, 1, 32), 0.01, np.float32), 8)
+    return core.conv(rounded(x), kernel.emit(x.builder), (1, 1), VALID)
+
+
 def as_float16(w):
     return w.astype(np.float16).astype(np.float32)
 
@@ -181,6 +193,9 @@ CASES |= {
     "conv_first": Case(lambda x: conv(framed(x), (7, 7), 20, 2, padding=VALID), [(2, 30, 23, 3)], "dense"),
     "conv_integer": Case(integer_conv, [(2, 21, 13, 5)], "integer_dense"),
     "conv_integer_ahead": Case(integer_conv, [(2, 21, 13, 48)], "round integer_dense"),
+    "winograd_integer": Case(integer_3x3, [(2, 21, 23, 70), (2, 21, 23, 75)], "integer_winograd"),
+    "winograd_integer_small": Case(integer_3x3, [(1, 7, 7, 128), (1, 7, 7, 96)], "integer_winograd"),
+    "winograd_integer_extremes": Case(integer_extremes, [(1, 30, 30, 96)], "integer_winograd"),
     "conv_1d": Case(lambda x: conv(x, (5,), 33, 2), [(2, "t", 11)], "dense", {"t": 31}),
     "conv_3d": Case(lambda x: conv(x, (2, 3, 3), 9), [(2, 4, 5, 6, 3)], "dense"),
     "conv_dilated": Case(lambda x: conv(x, (3, 3), 16, dilation=3), [(1, 9, 4, 16)], "dense"),

@@ -40,11 +40,11 @@ def _has_own_code(op: Op) -> bool:
     return op.kind == "top_k"
 
 
-def lower(function: Function) -> MemoryPlan:
-    """Rewrites `function` in place."""
-    _select_kernels(function)
+def lower(function: Function, is_compact: bool = True) -> MemoryPlan:
+    """Rewrites `function` in place. Unless it `is_compact`, quantised weights may grow where that is faster."""
+    _select_kernels(function, is_compact)
     if legalise(function, _has_own_code):
-        _select_kernels(function)
+        _select_kernels(function, is_compact)
     rewrites.REMAINDER.apply(function)
     remove_dead_code(function)
     fuse(function)
@@ -53,8 +53,8 @@ def lower(function: Function) -> MemoryPlan:
     return MemoryPlan(function)
 
 
-def _select_kernels(function: Function) -> None:
+def _select_kernels(function: Function, is_compact: bool) -> None:
     rewrites.WIDENING.apply(function)
     rewrites.INDEXING.apply(function)
     merge_duplicates(function)
-    tuned.select_kernels(function)
+    tuned.select_kernels(function, is_compact)

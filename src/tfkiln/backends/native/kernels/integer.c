@@ -35,8 +35,22 @@ KILN_INLINE vint add_byte_products(vint sum, vint inputs, vint weights) {
 #endif
 }
 
-KILN_INLINE void take_integer_steps(const int steps, const int height, vint sums[][KILN_PANEL_VECTORS],
-                                    const float *a[], const float *b) {
+/* Adds to each lane the two products of its halves. */
+KILN_INLINE vint add_pair_products(vint sum, vint inputs, vint weights) {
+#if KILN_AVX && defined(__AVX2__)
+    vint products;
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+x"(sum), "=&x"(products)
+                     : "x"(inputs), "x"(weights));
+    return sum;
+#else
+    const vint low = ((vint)((vbits)inputs << 16) >> 16) * ((vint)((vbits)weights << 16) >> 16);
+    return sum + low + (inputs >> 16) * (weights >> 16);
+#endif
+}
+
+KILN_INLINE void take_integer_steps(const bool pairs, const int steps, const int height,
+                                    vint sums[][KILN_PANEL_VECTORS], const float *a[], const float *b) {
     KILN_UNROLL
     for (int k = 0; k < steps; k++) {
         KILN_UNROLL
@@ -44,9 +58,11 @@ KILN_INLINE void take_integer_steps(const int steps, const int height, vint sums
             int32_t quad;
             memcpy(&quad, a[i] + k, sizeof quad);
             KILN_UNROLL
-            for (int j = 0; j < KILN_PANEL_VECTORS; j++)
-                sums[i][j] =
-                    add_byte_products(sums[i][j], quad + (vint){0}, (vint)vload(b + k * KILN_PANEL + j * KILN_LANES));
+            for (int j = 0; j < KILN_PANEL_VECTORS; j++) {
+                const vint inputs = quad + (vint){0}, weights = (vint)vload(b + k * KILN_PANEL + j * KILN_LANES);
+                sums[i][j] = pairs ? add_pair_products(sums[i][j], inputs, weights)
+                                   : add_byte_products(sums[i][j], inputs, weights);
+            }
         }
     }
     kiln_advance_rows(height, a, steps);
@@ -58,8 +74,8 @@ typedef struct {
     vfloat scale[KILN_PANEL_VECTORS], bias[KILN_PANEL_VECTORS];
 } column_terms;
 
-KILN_INLINE void multiply_integer_tiles(const int height, const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,
-                                        ptrdiff_t prefetch_step) {
+KILN_INLINE void multiply_integer_tiles(const bool pairs, const int height, const kiln_panel_product *p,
+                                        ptrdiff_t first, ptrdiff_t end, ptrdiff_t prefetch_step) {
     enum { WIDTH = KILN_PANEL_VECTORS, HALF_PASS = KILN_UNROLLED_STEPS / 2 };
     const column_terms *terms = (const column_terms *)p->bias;
     const float *b_end = p->b + p->depth * KILN_PANEL, *unrolled_end = b_end - p->depth % HALF_PASS * KILN_PANEL;
@@ -74,10 +90,10 @@ KILN_INLINE void multiply_integer_tiles(const int height, const kiln_panel_produ
             sums[i / WIDTH][i % WIDTH] = terms->start[i % WIDTH];
         for (; b < unrolled_end; b += HALF_PASS * KILN_PANEL) {
             upcoming = kiln_prefetch_pass(upcoming, part, (prefetch_step + 1) / 2);
-            take_integer_steps(HALF_PASS, height, sums, a, b);
+            take_integer_steps(pairs, HALF_PASS, height, sums, a, b);
         }
         for (; b < b_end; b += KILN_PANEL)
-            take_integer_steps(1, height, sums, a, b);
+            take_integer_steps(pairs, 1, height, sums, a, b);
         kiln_tile results;
         KILN_UNROLL
         for (int i = 0; i < height * WIDTH; i++) {
@@ -89,15 +105,42 @@ KILN_INLINE void multiply_integer_tiles(const int height, const kiln_panel_produ
 }
 
 #define DEFINE_TILES(height)                                                                                           \
-    static void integer_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t step) {  \
-        multiply_integer_tiles(height, p, first, end, step);                                                           \
+    static void byte_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t step) {     \
+        multiply_integer_tiles(false, height, p, first, end, step);                                                    \
+    }                                                                                                                  \
+    static void pair_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t step) {     \
+        multiply_integer_tiles(true, height, p, first, end, step);                                                     \
     }
 KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
 #undef DEFINE_TILES
 
-#define LIST_TILES(height) {integer_tiles_##height, NULL},
-static kiln_tile_loops integer_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_TILES)};
-#undef LIST_TILES
+#define LIST_BYTE_TILES(height) {byte_tiles_##height, NULL},
+#define LIST_PAIR_TILES(height) {pair_tiles_##height, NULL},
+static kiln_tile_loops byte_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_BYTE_TILES)};
+static kiln_tile_loops pair_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_PAIR_TILES)};
+#undef LIST_BYTE_TILES
+#undef LIST_PAIR_TILES
+
+/* The rows of `a` are consecutive, and hold levels that are `offset` above their values. */
+static void multiply_integer_panels(kiln_tile_loops loops, const kiln_block_product *p, int offset) {
+    const kiln_weights *w = p->weights;
+    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel++) {
+        const float *head = kiln_panel_at(w, panel);
+        column_terms terms;
+        for (int j = 0, lane = 0; j < KILN_PANEL_VECTORS; j++, lane += KILN_LANES) {
+            terms.start[j] = (vint)vload(head + KILN_PANEL + lane) * -offset;
+            terms.scale[j] = vload(head + lane);
+            terms.bias[j] = w->bias ? vload(w->bias + panel * KILN_PANEL + lane) : vsplat(0);
+        }
+        kiln_panel_product product = kiln_product_in_panel(p, panel);
+        product.depth = p->a_row;
+        product.b = head + 2 * KILN_PANEL;
+        product.bias = (const float *)&terms;
+        kiln_multiply_panel_with(loops, &product);
+    }
+}
+
+KILN_API void kiln_multiply_pairs(const kiln_block_product *p) { multiply_integer_panels(pair_tile_loops, p, 0); }
 
 /* The low byte of each lane. */
 KILN_INLINE void store_bytes(void *to, vint x) {
@@ -158,27 +201,13 @@ static void multiply_integer_block(const kiln_dense_layer *dense, ptrdiff_t grou
                                    kiln_block_product *p, float *scratch) {
     (void)group;
     const kiln_integer_layer *layer = (const kiln_integer_layer *)dense;
-    const kiln_weights *w = p->weights;
-    const ptrdiff_t quads = kiln_groups_of(w->depth, 4);
+    p->a = scratch;
+    p->a_row = kiln_groups_of(p->weights->depth, 4);
     if (layer->is_rounded)
         gather_rounded_rows(layer, rows, scratch);
     else
-        round_rows(layer, rows, scratch, quads);
-    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel++) {
-        const float *head = kiln_panel_at(w, panel);
-        column_terms terms;
-        for (int j = 0, lane = 0; j < KILN_PANEL_VECTORS; j++, lane += KILN_LANES) {
-            terms.start[j] = (vint)vload(head + KILN_PANEL + lane) * -(layer->rounding.zero_point + INPUT_OFFSET);
-            terms.scale[j] = vload(head + lane);
-            terms.bias[j] = w->bias ? vload(w->bias + panel * KILN_PANEL + lane) : vsplat(0);
-        }
-        kiln_panel_product product = kiln_product_in_panel(p, panel);
-        product.a = scratch;
-        product.a_row = product.depth = quads;
-        product.b = head + 2 * KILN_PANEL;
-        product.bias = (const float *)&terms;
-        kiln_multiply_panel_with(integer_tile_loops, &product);
-    }
+        round_rows(layer, rows, scratch, p->a_row);
+    multiply_integer_panels(byte_tile_loops, p, layer->rounding.zero_point + INPUT_OFFSET);
 }
 
 KILN_API void kiln_integer_dense(const kiln_thread *thread, const kiln_integer_layer *layer) {

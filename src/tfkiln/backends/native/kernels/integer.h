@@ -36,4 +36,8 @@ typedef struct {
 
 KILN_API void kiln_integer_dense(const kiln_thread *thread, const kiln_integer_layer *layer);
 
+/* kiln_multiply_block for int16 values, two of which take the place of each float of `a`. A panel is as above, but with
+ * two int16 values in place of each four int8 ones. The sums of its columns are not used. */
+KILN_API void kiln_multiply_pairs(const kiln_block_product *product);
+
 #endif

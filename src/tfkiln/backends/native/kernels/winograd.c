@@ -43,11 +43,27 @@ static kiln_pixel tile_corner(const kiln_winograd_layer *layer, ptrdiff_t index)
     return (kiln_pixel){index / across / down, 0, index / across % down * layer->tile, index % across * layer->tile};
 }
 
+/* Floats of this size have no fraction, and their low bits count in ones. */
+static const float whole_number_shift = 0x1.8p23f;
+
+/* In steps from the zero point. */
+KILN_INLINE vfloat round_to_steps(kiln_rounding rounding, vfloat x) {
+    const float low = -128.0f - rounding.zero_point;
+    return vclamp(x * rounding.inverse_scale, low, low + 255) + whole_number_shift - whole_number_shift;
+}
+
+KILN_INLINE void store_int16(void *to, vfloat whole_numbers) {
+    typedef int16_t shorts __attribute__((vector_size(2 * KILN_LANES)));
+    const shorts narrow = __builtin_convertvector((vint)(whole_numbers + whole_number_shift), shorts);
+    memcpy(to, &narrow, sizeof narrow);
+}
+
 /* Transforms all the channels of one patch. Its places are written `stride` apart. */
-KILN_INLINE void scatter_patch(const int tile, const kiln_winograd_layer *layer, kiln_pixel corner, float *to,
-                               ptrdiff_t stride) {
+KILN_INLINE void scatter_patch(const int tile, const bool rounds, const kiln_winograd_layer *layer, kiln_pixel corner,
+                               float *to, ptrdiff_t stride) {
     static const float padding[KILN_LANES];
     const kiln_window *w = layer->window;
+    const kiln_rounding rounding = layer->rounding;
     const int size = tile + 2;
     const float *pixels[LARGEST_PATCH][LARGEST_PATCH];
     for (int i = 0; i < size; i++) {
@@ -63,8 +79,10 @@ KILN_INLINE void scatter_patch(const int tile, const kiln_winograd_layer *layer,
         vfloat rows[LARGEST_PATCH][LARGEST_PATCH], line[LARGEST_PATCH], transformed[LARGEST_PATCH];
         for (int i = 0; i < size; i++) {
             KILN_UNROLL
-            for (int j = 0; j < size; j++)
+            for (int j = 0; j < size; j++) {
                 line[j] = vload(pixels[i][j] ? pixels[i][j] + channel : padding);
+                if (rounds) line[j] = round_to_steps(rounding, line[j]);
+            }
             transform_input(tile, line, rows[i]);
         }
         for (int j = 0; j < size; j++) {
@@ -73,8 +91,10 @@ KILN_INLINE void scatter_patch(const int tile, const kiln_winograd_layer *layer,
                 line[i] = rows[i][j];
             transform_input(tile, line, transformed);
             KILN_UNROLL
-            for (int i = 0; i < size; i++)
-                vstore(to + (i * size + j) * stride + channel, transformed[i]);
+            for (int i = 0; i < size; i++) {
+                float *place = to + (i * size + j) * stride;
+                rounds ? store_int16(place + channel / 2, transformed[i]) : vstore(place + channel, transformed[i]);
+            }
         }
     }
 }
@@ -143,8 +163,8 @@ static tile_store store_tiles_at(float *values, kiln_range tiles, ptrdiff_t chan
     return (tile_store){values, channels, lines * KILN_PANEL};
 }
 
-static void multiply_places(const kiln_winograd_layer *layer, kiln_range tiles, kiln_range panels, tile_store patches,
-                            tile_store products) {
+static void multiply_places(const kiln_winograd_layer *layer, kiln_block_multiplier *multiply, kiln_range tiles,
+                            kiln_range panels, tile_store patches, tile_store products) {
     kiln_weights matrix = layer->weights;
     matrix.columns = kiln_round_up(matrix.columns, KILN_PANEL); /* The store has room for whole panels. */
     matrix.bias = NULL;
@@ -152,7 +172,7 @@ static void multiply_places(const kiln_winograd_layer *layer, kiln_range tiles, 
     const int places = (layer->tile + 2) * (layer->tile + 2);
     for (int place = 0; place < places; place++) {
         const void *next = kiln_panel_at(&matrix, kiln_panel_count(&matrix));
-        kiln_multiply_block(&(kiln_block_product){
+        multiply(&(kiln_block_product){
             .weights = &matrix,
             .panels = panels,
             .rows = tiles.end - tiles.begin,
@@ -187,6 +207,7 @@ static void finish_tiles(const kiln_winograd_layer *layer, kiln_range tiles, kil
 
 typedef struct {
     const kiln_winograd_layer *layer;
+    kiln_block_multiplier *multiply;
     ptrdiff_t tiles;
     kiln_grid grid;
 } winograd_job;
@@ -198,24 +219,30 @@ static void do_winograd_block(const kiln_thread *thread, const void *untyped, pt
     const kiln_range panels =
         kiln_share(kiln_panel_count(&layer->weights), job->grid.column_parts, index / job->grid.row_parts);
 
-    const tile_store patches = store_tiles_at(thread->scratch, tiles, layer->window->channels);
+    const bool rounds = layer->rounding.inverse_scale != 0;
+    const tile_store patches = store_tiles_at(thread->scratch, tiles, layer->window->channels / (rounds ? 2 : 1));
     for (ptrdiff_t tile = tiles.begin; tile < tiles.end; tile++) {
         float *to = patches.values + (tile - tiles.begin) * patches.channels;
-        if (layer->tile == 2)
-            scatter_patch(2, layer, tile_corner(layer, tile), to, patches.place_stride);
+        const kiln_pixel corner = tile_corner(layer, tile);
+        const ptrdiff_t stride = patches.place_stride;
+        if (rounds)
+            layer->tile == 2 ? scatter_patch(2, true, layer, corner, to, stride)
+                             : scatter_patch(4, true, layer, corner, to, stride);
         else
-            scatter_patch(4, layer, tile_corner(layer, tile), to, patches.place_stride);
+            layer->tile == 2 ? scatter_patch(2, false, layer, corner, to, stride)
+                             : scatter_patch(4, false, layer, corner, to, stride);
     }
     float *room = patches.values + (layer->tile + 2) * (layer->tile + 2) * patches.place_stride;
     for (ptrdiff_t first = panels.begin; first < panels.end; first += layer->block_panels) {
         const kiln_range some = {first, kiln_least(first + layer->block_panels, panels.end)};
         const tile_store products = store_tiles_at(room, tiles, (some.end - some.begin) * KILN_PANEL);
-        multiply_places(layer, tiles, some, patches, products);
+        multiply_places(layer, job->multiply, tiles, some, patches, products);
         finish_tiles(layer, tiles, some, products);
     }
 }
 
-KILN_API void kiln_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer) {
+KILN_API void kiln_winograd_with(const kiln_thread *thread, const kiln_winograd_layer *layer,
+                                 kiln_block_multiplier *multiply) {
     const kiln_window *w = layer->window;
     const ptrdiff_t tiles =
         w->batch * kiln_groups_of(w->height.out, layer->tile) * kiln_groups_of(w->width.out, layer->tile);
@@ -226,5 +253,6 @@ KILN_API void kiln_winograd(const kiln_thread *thread, const kiln_winograd_layer
     const ptrdiff_t blocks = kiln_groups_of(tiles, layer->block_tiles);
     const kiln_grid grid = blocks >= threads ? (kiln_grid){kiln_least(tiles, kiln_round_up(blocks, threads)), 1}
                                              : (kiln_grid){blocks, kiln_least(panels, kiln_groups_of(threads, blocks))};
-    kiln_run(thread, do_winograd_block, &(winograd_job){layer, tiles, grid}, grid.row_parts * grid.column_parts);
+    kiln_run(thread, do_winograd_block, &(winograd_job){layer, multiply, tiles, grid},
+             grid.row_parts * grid.column_parts);
 }

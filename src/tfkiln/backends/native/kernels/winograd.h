@@ -6,7 +6,7 @@
 #ifndef KILN_WINOGRAD_H
 #define KILN_WINOGRAD_H
 
-#include "dense.h"
+#include "integer.h"
 
 /* There are at least 16 input channels.
  *
@@ -19,8 +19,22 @@ typedef struct {
     kiln_weights weights; /* Transformed: a matrix of floats for each place in the patch, one after another. */
     const float *addend;  /* Laid out like y. Or NULL. */
     float *y;
+    kiln_rounding rounding; /* All zero for a layer in floats. */
 } kiln_winograd_layer;
 
-KILN_API void kiln_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer);
+typedef void kiln_block_multiplier(const kiln_block_product *product);
+
+KILN_API void kiln_winograd_with(const kiln_thread *thread, const kiln_winograd_layer *layer,
+                                 kiln_block_multiplier *multiply);
+
+KILN_INLINE void kiln_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer) {
+    kiln_winograd_with(thread, layer, kiln_multiply_block);
+}
+
+/* x is rounded to 8 bits. Its transform and that of int8 weights then fit 16 bits, and their products are exact.
+ * The channels are even in number, and the weights are packed for kiln_multiply_pairs. */
+KILN_INLINE void kiln_integer_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer) {
+    kiln_winograd_with(thread, layer, kiln_multiply_pairs);
+}
 
 #endif

@@ -92,6 +92,7 @@ _SOURCES = {
     "kiln_best_column": ("best_column", "dense", "panel", "rows", "weights"),
     "kiln_dense": ("dense", "panel", "weights"),
     "kiln_integer_dense": ("integer", "dense", "panel", "weights"),
+    "kiln_integer_winograd": ("winograd", "integer", "dense", "panel", "weights"),
     "kiln_layer_norm": ("rows",),
     "kiln_matmul": ("matmul", "panel", "rows"),
     "kiln_mean_of_rows": ("rows",),

@@ -9,7 +9,7 @@ from tfkiln.backends.native.tuned import packing
 from tfkiln.backends.native.tuned.best_column import select_best_column
 from tfkiln.backends.native.tuned.calls import Struct, struct
 from tfkiln.backends.native.tuned.layers import MOST_AXES, Axis, Layer, Window, find_layer
-from tfkiln.backends.native.tuned.packing import PANEL, whole_panels
+from tfkiln.backends.native.tuned.packing import PANEL, Packed, whole_panels
 from tfkiln.backends.native.tuned.plan import Plan
 from tfkiln.core.quantised import Grid
 from tfkiln.ir import Dim, Op, Value
@@ -40,9 +40,10 @@ def select_layers(plan: Plan) -> None:
             _call_depthwise(plan, layer)
     for layer in free.values():
         if layer.grid:
-            _call_integer_dense(plan, layer, layer.grid)
+            if plan.is_compact or not _select_integer_winograd(plan, layer, layer.grid):
+                _call_integer_dense(plan, layer, layer.grid)
         elif tile := _winograd_tile(layer):
-            _call_winograd(plan, layer, tile)
+            _call_winograd(plan, layer, tile, packing.pack_for_winograd(layer.weights.values, tile))
         elif not select_best_column(plan, layer):
             _call_dense(plan, layer)
 
@@ -69,11 +70,15 @@ def _call_dense(plan: Plan, layer: Layer) -> None:
     plan.call("kiln_dense", layer.describe(plan, packed), layer.result, layer.ops, prepared + unpacked)
 
 
+def _describe_rounding(grid: Grid) -> Struct:
+    return struct(inverse_scale=1 / grid.scale, zero_point=grid.zero_point)
+
+
 def _call_integer_dense(plan: Plan, layer: Layer, grid: Grid) -> None:
     weights = layer.weights
     assert weights.scales is not None
     packed = packing.pack_for_integer_kernel(weights.values, weights.scales * np.float32(grid.scale))
-    rounding = struct(inverse_scale=1 / grid.scale, zero_point=grid.zero_point)
+    rounding = _describe_rounding(grid)
     window = layer.window
     ahead = window and any(axis.taps > axis.stride for axis in window.axes) and layer.x.type.shape[-1] % PANEL == 0
     if window and ahead:
@@ -99,7 +104,7 @@ def _round_ahead(plan: Plan, layer: Layer, rounding: Struct) -> Value:
 
 def _winograd_tile(layer: Layer) -> int | None:
     """The quickest tile, or None for the direct way. Larger ones multiply less, but have more weights to read."""
-    if layer.window is None or layer.groups > 1 or layer.matrix.bits < 32:
+    if layer.window is None or layer.groups > 1 or (layer.matrix.bits < 32 and not layer.grid):
         return None
     depth, height, width = layer.window.axes
     channels, outputs = layer.depth // 9, whole_panels(layer.columns)
@@ -112,13 +117,27 @@ def _winograd_tile(layer: Layer) -> int | None:
         places = (tile + 2) ** 2 if tile else 9
         tiles = math.prod(math.ceil(_usual(axis.out) / (tile or 1)) for axis in (height, width))
         rearranging = (channels + outputs) / 2 if tile else channels / 4
-        computing, reading = places * tiles * (channels * outputs / PANEL + rearranging), places * channels * outputs
+        # Integers are multiplied twice as fast as floats, and take a half or a quarter of the room.
+        multiplying, room = (0.5, 0.5 if tile else 0.25) if layer.grid else (1, 1)
+        computing = places * tiles * (multiplying * channels * outputs / PANEL + rearranging)
+        reading = room * places * channels * outputs
         return max(computing, reading) + 0.3 * min(computing, reading)
 
     return min((None, 2, 4), key=cycles)
 
 
-def _call_winograd(plan: Plan, layer: Layer, tile: int) -> None:
+def _select_integer_winograd(plan: Plan, layer: Layer, grid: Grid) -> bool:
+    quickest, weights = _winograd_tile(layer), layer.weights
+    if quickest is None or layer.depth % 2 or weights.scales is None:
+        return False
+    for tile in range(quickest, 0, -2):
+        if packed := packing.pack_for_integer_winograd(weights.values, weights.scales * grid.scale, tile):
+            _call_winograd(plan, layer, tile, packed)
+            return True
+    return False
+
+
+def _call_winograd(plan: Plan, layer: Layer, tile: int, packed: Packed) -> None:
     assert layer.window
     places, channels = (tile + 2) ** 2, layer.depth // 9
     block_tiles = min(max(_CACHED_FLOATS // (places * channels), 18), 48)
@@ -130,12 +149,13 @@ def _call_winograd(plan: Plan, layer: Layer, tile: int) -> None:
         block_panels=block_panels,
         x=layer.x,
         window=layer.window.describe(),
-        weights=layer.describe_weights(plan, packing.pack_for_winograd(layer.weights.values, tile)),
+        weights=layer.describe_weights(plan, packed),
         addend=layer.epilogue.addend,
         y=layer.result,
+        rounding=_describe_rounding(layer.grid) if layer.grid else None,
     )
     scratch = places * (block_tiles * (channels + PANEL * block_panels) + 3 * PANEL)
-    plan.call("kiln_winograd", described, layer.result, layer.ops, scratch)
+    plan.call("kiln_integer_winograd" if layer.grid else "kiln_winograd", described, layer.result, layer.ops, scratch)
 
 
 # Depthwise

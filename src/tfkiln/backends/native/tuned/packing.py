@@ -111,3 +111,22 @@ def pack_for_winograd(matrix: Array, tile: int) -> Packed:
     places = _aligned_zeros((len(transform), taps.shape[1]), np.float32)
     np.einsum("pt,tw->pw", transform, taps, out=places)  # A matrix product would round differently with each BLAS.
     return Packed(places.reshape(-1, channels * PANEL), "KILN_FLOAT32", channels, channels)
+
+
+# The most that each row of the input's transform multiplies a size by.
+_INPUT_GAINS = {2: [2, 2, 2, 2], 4: [10, 10, 10, 6, 6, 10]}
+
+
+def pack_for_integer_winograd(values: Array, scales: Array, tile: int) -> Packed | None:
+    """Each place's fraction goes into its scales, which leaves whole numbers. None if a sum could pass 32 bits."""
+    filters, channels = _FILTER_TRANSFORMS[tile], len(values) // 9
+    fractions = np.abs(filters).min(1, where=filters != 0, initial=1)
+    whole = np.rint(filters / fractions[:, None]).astype(np.int16)
+    places = np.einsum("pt,tco->pco", np.kron(whole, whole), values.reshape(9, channels, -1).astype(np.int16))
+    gains = np.kron(_INPUT_GAINS[tile], _INPUT_GAINS[tile])
+    if (255 * gains * np.abs(places).sum(1, dtype=np.int64).max(1)).max() >= 2**31:
+        return None
+    factors = np.outer(np.kron(fractions, fractions), scales[0]).astype(np.float32)
+    heads = np.stack([factors, np.zeros_like(factors)], 1)
+    pairs = places.reshape(len(places), channels // 2, 2, -1).swapaxes(2, 3).copy().view(np.int32)[..., 0]
+    return Packed(_headed(in_panels(heads), in_panels(pairs), 1), "KILN_INT8", channels, channels)

@@ -13,8 +13,10 @@ _Made = TypeVar("_Made")
 
 
 class Plan:
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    """A plan that `is_compact` never makes quantised weights larger for the sake of speed."""
+
+    def __init__(self, function: Function, is_compact: bool) -> None:
+        self.function, self.is_compact = function, is_compact
         self.claimed: set[Op] = set()
         self._replacements: dict[Value, Value] = {}
         self._constants: dict[Hashable, Value] = {}

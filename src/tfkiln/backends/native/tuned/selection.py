@@ -18,9 +18,9 @@ _ONE_BY_ONE = {
 }
 
 
-def select_kernels(function: Function) -> None:
+def select_kernels(function: Function, is_compact: bool = False) -> None:
     """Replace the float32 ops that have a kernel, with the neighbours that it can take in. Wide matches go first."""
-    plan = Plan(function)
+    plan = Plan(function, is_compact)
     for op in plan.unclaimed("core.softmax"):
         select_attention(plan, op)
     select_layers(plan)
