@@ -13,13 +13,19 @@ enum { INPUT_OFFSET = 128 };
 
 /* Adds to each lane the four products of its bytes. */
 KILN_INLINE vint add_byte_products(vint sum, vint inputs, vint weights) {
-#if KILN_AVX && defined(__AVX2__)
+#if KILN_AVX512 && defined(__AVX512VNNI__)
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+    return sum;
+#elif KILN_AVX512 || (KILN_AVX && defined(__AVX2__))
     /* Written out for the reason that vaccumulate is, and because there is no register left for the ones. */
-    static const vint ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
+    static const union {
+        int16_t halves[2 * KILN_LANES];
+        vint whole;
+    } ones = {{[0 ... 2 * KILN_LANES - 1] = 1}};
     vint products;
     __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-                     : "+x"(sum), "=&x"(products)
-                     : "x"(inputs), "x"(weights), "m"(ones));
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(inputs), "v"(weights), "m"(ones.whole));
     return sum;
 #elif KILN_NEON && defined(__ARM_FEATURE_DOTPROD)
     return vdotq_s32(sum, (int8x16_t)inputs, (int8x16_t)weights);
@@ -37,11 +43,14 @@ KILN_INLINE vint add_byte_products(vint sum, vint inputs, vint weights) {
 
 /* Adds to each lane the two products of its halves. */
 KILN_INLINE vint add_pair_products(vint sum, vint inputs, vint weights) {
-#if KILN_AVX && defined(__AVX2__)
+#if KILN_AVX512 && defined(__AVX512VNNI__)
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+    return sum;
+#elif KILN_AVX512 || (KILN_AVX && defined(__AVX2__))
     vint products;
     __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                     : "+x"(sum), "=&x"(products)
-                     : "x"(inputs), "x"(weights));
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(inputs), "v"(weights));
     return sum;
 #else
     const vint low = ((vint)((vbits)inputs << 16) >> 16) * ((vint)((vbits)weights << 16) >> 16);
@@ -144,7 +153,12 @@ KILN_API void kiln_multiply_pairs(const kiln_block_product *p) { multiply_intege
 
 /* The low byte of each lane. */
 KILN_INLINE void store_bytes(void *to, vint x) {
-#if KILN_AVX && defined(__AVX2__)
+#if KILN_AVX512
+    typedef int8_t bytes __attribute__((vector_size(KILN_LANES)));
+    bytes narrow;
+    __asm__("vpmovdb %1, %0" : "=x"(narrow) : "v"(x));
+    memcpy(to, &narrow, sizeof narrow);
+#elif KILN_AVX && defined(__AVX2__)
     typedef char bytes __attribute__((vector_size(32)));
     const vint quads = (vint)__builtin_ia32_pshufb256((bytes)x, (bytes)(0x0c080400 + (vint){0}));
     memcpy(to, (int32_t[]){quads[0], quads[4]}, KILN_LANES);

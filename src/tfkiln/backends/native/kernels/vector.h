@@ -18,9 +18,11 @@
 #endif
 #endif
 
-/* x86 instructions are reached through built-ins, because parsing <immintrin.h> takes longer than compiling a kernel.
- */
-#if defined(__AVX__) && KILN_LANES == 8
+/* x86 instructions are reached through built-ins and assembly, because parsing <immintrin.h> takes longer than
+ * compiling a kernel. */
+#if defined(__AVX512BW__) && defined(__AVX512DQ__) && KILN_LANES == 16
+#define KILN_AVX512 1
+#elif defined(__AVX__) && KILN_LANES == 8
 #define KILN_AVX 1
 #elif defined(__aarch64__) && KILN_LANES == 4
 #define KILN_NEON 1
@@ -33,6 +35,11 @@ typedef uint32_t vbits __attribute__((vector_size(4 * KILN_LANES)));
 typedef float vfloat_unaligned __attribute__((vector_size(4 * KILN_LANES), aligned(4), may_alias));
 
 #define KILN_SIGN_BIT 0x80000000u
+
+#if KILN_AVX512
+enum { KILN_USUAL_ROUNDING = 4 };
+KILN_INLINE uint16_t kiln_first_bits(ptrdiff_t count) { return count > 0 ? (1u << count) - 1 : 0; }
+#endif
 
 KILN_INLINE vfloat vsplat(float x) { return x - (vfloat){0}; /* Adding zero would lose the sign of -0. */ }
 KILN_INLINE vfloat vload(const float *from) { return *(const vfloat_unaligned *)from; }
@@ -67,7 +74,9 @@ KILN_INLINE void kiln_copy_few(void *to, const void *from, ptrdiff_t count) {
 /* The first `count` lanes, or all of them if there are no more; the others are `fill`. */
 KILN_INLINE vfloat vload_first(const float *from, ptrdiff_t count, float fill) {
     if (count >= KILN_LANES) return vload(from);
-#if KILN_AVX
+#if KILN_AVX512
+    return __builtin_ia32_loadups512_mask((const void *)from, vsplat(fill), kiln_first_bits(count));
+#elif KILN_AVX
     const vint wanted = vfirst_lanes(count);
     return (vfloat)((vint)__builtin_ia32_maskloadps256((const vfloat *)from, wanted) | (~wanted & (vint)vsplat(fill)));
 #else
@@ -81,12 +90,18 @@ KILN_INLINE void vstore_first(float *to, vfloat x, ptrdiff_t count) {
     if (count >= KILN_LANES)
         vstore(to, x);
     else
+#if KILN_AVX512
+        __builtin_ia32_storeups512_mask((void *)to, x, kiln_first_bits(count));
+#else
         kiln_copy_few(to, &(vfloat[]){x}, count);
+#endif
 }
 
 /* a * b + c, in one rounding where the target can. */
 KILN_INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) {
-#if KILN_AVX && defined(__FMA__) && !defined(__clang__)
+#if KILN_AVX512
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, KILN_USUAL_ROUNDING);
+#elif KILN_AVX && defined(__FMA__) && !defined(__clang__)
     return __builtin_ia32_vfmaddps256(a, b, c);
 #elif KILN_NEON
     return vfmaq_f32(c, a, b);
@@ -98,8 +113,8 @@ KILN_INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) {
 /* sum + a * b, for a sum that stays in its register through an unrolled loop. Left to choose among the instruction's
  * forms, GCC moves such sums from register to register, and with all the registers in use, through memory. */
 KILN_INLINE vfloat vaccumulate(vfloat sum, vfloat a, vfloat b) {
-#if KILN_AVX && defined(__FMA__) && !defined(__clang__)
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "xm"(b));
+#if (KILN_AVX512 || (KILN_AVX && defined(__FMA__))) && !defined(__clang__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
     return sum;
 #else
     return vfma(a, b, sum);
@@ -108,15 +123,18 @@ KILN_INLINE vfloat vaccumulate(vfloat sum, vfloat a, vfloat b) {
 
 /* For a vector that several multiplications use. GCC would load it again for each, and loads are the scarcer. */
 KILN_INLINE vfloat vin_register(vfloat x) {
-#if KILN_AVX && !defined(__clang__)
-    __asm__("" : "+x"(x));
+#if (KILN_AVX512 || KILN_AVX) && !defined(__clang__)
+    __asm__("" : "+v"(x));
 #endif
     return x;
 }
 
 /* The two bounds keep a NaN in `x`. What a NaN in the bound gives depends on the target. */
 KILN_INLINE vfloat vat_least(vfloat x, vfloat low) {
-#if KILN_AVX
+#if KILN_AVX512
+    __asm__("vmaxps %2, %1, %0" : "=v"(x) : "v"(low), "v"(x));
+    return x;
+#elif KILN_AVX
     return __builtin_ia32_maxps256(low, x);
 #elif KILN_NEON
     return vmaxq_f32(low, x);
@@ -126,7 +144,10 @@ KILN_INLINE vfloat vat_least(vfloat x, vfloat low) {
 }
 
 KILN_INLINE vfloat vat_most(vfloat x, vfloat high) {
-#if KILN_AVX
+#if KILN_AVX512
+    __asm__("vminps %2, %1, %0" : "=v"(x) : "v"(high), "v"(x));
+    return x;
+#elif KILN_AVX
     return __builtin_ia32_minps256(high, x);
 #elif KILN_NEON
     return vminq_f32(high, x);

@@ -13,7 +13,11 @@ typedef int8_t vint8_unaligned __attribute__((vector_size(KILN_LANES), aligned(1
 typedef int16_t vint16_unaligned __attribute__((vector_size(2 * KILN_LANES), aligned(2), may_alias));
 
 KILN_INLINE vint vload_int8(const void *from) {
-#if KILN_WIDEN_BY_BUILTIN
+#if KILN_AVX512
+    vint wide;
+    __asm__("vpmovsxbd %1, %0" : "=v"(wide) : "m"(*(const vint8_unaligned *)from));
+    return wide;
+#elif KILN_WIDEN_BY_BUILTIN
     typedef long long halves __attribute__((vector_size(16)));
     typedef char bytes __attribute__((vector_size(16)));
     long long eight;
@@ -25,7 +29,11 @@ KILN_INLINE vint vload_int8(const void *from) {
 }
 
 KILN_INLINE vint vload_int16(const void *from) {
-#if KILN_WIDEN_BY_BUILTIN
+#if KILN_AVX512
+    vint wide;
+    __asm__("vpmovsxwd %1, %0" : "=v"(wide) : "m"(*(const vint16_unaligned *)from));
+    return wide;
+#elif KILN_WIDEN_BY_BUILTIN
     return __builtin_ia32_pmovsxwd256(*(const vint16_unaligned *)from);
 #else
     return __builtin_convertvector(*(const vint16_unaligned *)from, vint);
@@ -36,7 +44,11 @@ KILN_INLINE vfloat vload_bfloat16(const void *from) { return (vfloat)((vbits)vlo
 
 /* For finite numbers only. */
 KILN_INLINE vfloat vload_float16(const void *from) {
-#if KILN_WIDEN_BY_BUILTIN
+#if KILN_AVX512
+    vfloat wide;
+    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "m"(*(const vint16_unaligned *)from));
+    return wide;
+#elif KILN_WIDEN_BY_BUILTIN
     return __builtin_ia32_vcvtph2ps256(*(const vint16_unaligned *)from);
 #elif KILN_NEON
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));

@@ -57,7 +57,10 @@ KILN_INLINE void vput_bools(bool *to, int64_t stride, int64_t count, vint x) {
 }
 
 KILN_INLINE vfloat vsqrt(vfloat x) {
-#if KILN_AVX
+#if KILN_AVX512
+    __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+    return x;
+#elif KILN_AVX
     return __builtin_ia32_sqrtps256(x);
 #elif KILN_NEON
     return vsqrtq_f32(x);
