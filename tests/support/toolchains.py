@@ -12,7 +12,9 @@ import tfkiln
 
 KERNELS = Path(tfkiln.__file__).parent / "backends" / "native" / "kernels"
 WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-Wno-psabi"]
-HOST = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+IS_X86 = platform.machine() == "x86_64"
+HOST = "-march=native" if IS_X86 else "-mcpu=native"
+NO_AVX512, NO_VNNI = ["-mno-avx512f"] * IS_X86, ["-mno-avx512vnni"] * IS_X86
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Toolchain:
 TOOLCHAINS = {
     "host": Toolchain("cc", ("-O2", HOST)),
     "portable": Toolchain("cc", ("-O1", "-DKILN_LANES=4", "-ffp-contract=off")),
-    "wide": Toolchain("cc", ("-O1", HOST, "-DKILN_LANES=16")),
+    "narrow": Toolchain("cc", ("-O1", HOST, *NO_AVX512)),
+    "wide": Toolchain("cc", ("-O1", HOST, *NO_AVX512, "-DKILN_LANES=16")),
+    "no_vnni": Toolchain("cc", ("-O1", HOST, *NO_VNNI)),
     "neon": Toolchain("aarch64-linux-gnu-gcc", ("-O1", "-static"), ("qemu-aarch64",)),
     "neon_dot": Toolchain("aarch64-linux-gnu-gcc", ("-O1", "-static", "-march=armv8.2-a+dotprod"), ("qemu-aarch64",)),
     "clang": Toolchain("clang", ("-O2", HOST)),

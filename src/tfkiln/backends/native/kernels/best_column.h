@@ -11,7 +11,7 @@
 
 /* The first of equals wins, and NaN counts as -infinity.
  *
- * Scratch: 16 * depth + block_rows * (depth + columns) floats. */
+ * Scratch: 32 * depth + block_rows * (depth + columns) floats. */
 typedef struct {
     ptrdiff_t rows, block_rows;
     const float *x;

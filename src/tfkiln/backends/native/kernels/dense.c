@@ -134,7 +134,7 @@ KILN_API void kiln_dense_with(const kiln_thread *thread, const kiln_dense_layer 
     /* Where no task has rows to prepare, long ones are cut finer, so that a slow thread holds up less. */
     if (threads > 1 && !prepares) {
         const ptrdiff_t tasks = grid.row_parts * grid.column_parts;
-        const ptrdiff_t least_panels = layer->rows > KILN_STREAMED_ROWS ? 2 : 8 * KILN_MOST_STREAMS;
+        const ptrdiff_t least_panels = layer->rows > KILN_STREAMED_ROWS ? 2 * KILN_TILE_PANELS : 8 * KILN_MOST_STREAMS;
         const ptrdiff_t finer = kiln_least(cycles / (4e4 * tasks), 12 * threads / tasks);
         grid.column_parts *= kiln_most(1, kiln_least(finer, panels / (least_panels * grid.column_parts)));
     }
@@ -147,7 +147,7 @@ static void multiply_float_block(const kiln_dense_layer *layer, ptrdiff_t group,
                                  kiln_block_product *product, float *scratch) {
     const bool narrow = layer->weights.format != KILN_FLOAT32;
     product->unpacked = scratch;
-    product->a = kiln_dense_rows(layer, group, rows, narrow ? scratch + layer->weights.depth * KILN_PANEL : scratch);
+    product->a = kiln_dense_rows(layer, group, rows, scratch + (narrow ? KILN_UNPACKED_COLUMNS * layer->weights.depth : 0));
     kiln_multiply_block(product);
 }
 

@@ -11,7 +11,7 @@
  *   with a gate:   those of x, each times the gate's row for its image;
  *   otherwise:     those of x.
  *
- * Scratch: block_rows * depth + 16 floats with a window or a gate, and 16 * depth for narrow weights. */
+ * Scratch: block_rows * depth + 16 floats with a window or a gate, and 32 * depth for narrow weights. */
 typedef struct {
     ptrdiff_t rows;
     ptrdiff_t block_rows; /* How many rows to keep in the cache while the weights go by. */

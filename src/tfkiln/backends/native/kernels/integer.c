@@ -58,8 +58,9 @@ KILN_INLINE vint add_pair_products(vint sum, vint inputs, vint weights) {
 #endif
 }
 
-KILN_INLINE void take_integer_steps(const bool pairs, const int steps, const int height,
-                                    vint sums[][KILN_PANEL_VECTORS], const float *a[], const float *b) {
+KILN_INLINE void take_integer_steps(const bool pairs, const int steps, const int height, const int width,
+                                    vint sums[][KILN_TILE_VECTORS], const float *a[], const float *b,
+                                    ptrdiff_t b_panel) {
     KILN_UNROLL
     for (int k = 0; k < steps; k++) {
         KILN_UNROLL
@@ -67,8 +68,9 @@ KILN_INLINE void take_integer_steps(const bool pairs, const int steps, const int
             int32_t quad;
             memcpy(&quad, a[i] + k, sizeof quad);
             KILN_UNROLL
-            for (int j = 0; j < KILN_PANEL_VECTORS; j++) {
-                const vint inputs = quad + (vint){0}, weights = (vint)vload(b + k * KILN_PANEL + j * KILN_LANES);
+            for (int j = 0; j < width; j++) {
+                const vint inputs = quad + (vint){0};
+                const vint weights = (vint)vload(b + k * KILN_PANEL + kiln_vector_in_panels(j, b_panel));
                 sums[i][j] = pairs ? add_pair_products(sums[i][j], inputs, weights)
                                    : add_byte_products(sums[i][j], inputs, weights);
             }
@@ -77,54 +79,51 @@ KILN_INLINE void take_integer_steps(const bool pairs, const int steps, const int
     kiln_advance_rows(height, a, steps);
 }
 
-/* What `bias` points to in the products here. */
+/* What stands in for a product's bias: the sums' start, which takes the zero point out, and their way to floats. */
 typedef struct {
-    vint start[KILN_PANEL_VECTORS]; /* Takes the zero point's share out of the sums. */
-    vfloat scale[KILN_PANEL_VECTORS], bias[KILN_PANEL_VECTORS];
+    vint start[KILN_TILE_VECTORS];
+    vfloat scale[KILN_TILE_VECTORS], bias[KILN_TILE_VECTORS];
 } column_terms;
 
-KILN_INLINE void multiply_integer_tiles(const bool pairs, const int height, const kiln_panel_product *p,
-                                        ptrdiff_t first, ptrdiff_t end, ptrdiff_t prefetch_step) {
-    enum { WIDTH = KILN_PANEL_VECTORS, HALF_PASS = KILN_UNROLLED_STEPS / 2 };
+KILN_INLINE void multiply_integer_tiles(const bool pairs, const int height, const int width,
+                                        const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,
+                                        ptrdiff_t prefetch_step) {
+    enum { HALF_PASS = KILN_UNROLLED_STEPS / 2 };
     const column_terms *terms = (const column_terms *)p->bias;
     const float *b_end = p->b + p->depth * KILN_PANEL, *unrolled_end = b_end - p->depth % HALF_PASS * KILN_PANEL;
-    const ptrdiff_t part = kiln_prefetched_part(p);
+    const ptrdiff_t part = kiln_prefetched_part(p), b_panel = p->b_panel;
     uintptr_t upcoming = kiln_first_prefetch(p, first, prefetch_step);
     for (ptrdiff_t row = first; row < end; row += height) {
         const float *a[KILN_TILE_ROWS], *b = p->b;
-        kiln_enter_rows(height, p, row, a);
-        vint sums[KILN_TILE_ROWS][WIDTH];
+        kiln_enter_rows(height, width, p, row, a);
+        vint sums[KILN_TILE_ROWS][KILN_TILE_VECTORS];
         KILN_UNROLL
-        for (int i = 0; i < height * WIDTH; i++)
-            sums[i / WIDTH][i % WIDTH] = terms->start[i % WIDTH];
+        for (int i = 0; i < height * width; i++)
+            sums[i / width][i % width] = terms->start[i % width];
         for (; b < unrolled_end; b += HALF_PASS * KILN_PANEL) {
             upcoming = kiln_prefetch_pass(upcoming, part, (prefetch_step + 1) / 2);
-            take_integer_steps(pairs, HALF_PASS, height, sums, a, b);
+            take_integer_steps(pairs, HALF_PASS, height, width, sums, a, b, b_panel);
         }
         for (; b < b_end; b += KILN_PANEL)
-            take_integer_steps(pairs, 1, height, sums, a, b);
+            take_integer_steps(pairs, 1, height, width, sums, a, b, b_panel);
         kiln_tile results;
         KILN_UNROLL
-        for (int i = 0; i < height * WIDTH; i++) {
-            const vfloat sum = __builtin_convertvector(sums[i / WIDTH][i % WIDTH], vfloat);
-            results[i / WIDTH][i % WIDTH] = vfma(sum, terms->scale[i % WIDTH], terms->bias[i % WIDTH]);
+        for (int i = 0; i < height * width; i++) {
+            const vfloat sum = __builtin_convertvector(sums[i / width][i % width], vfloat);
+            results[i / width][i % width] = vfma(sum, terms->scale[i % width], terms->bias[i % width]);
         }
-        kiln_leave_rows(height, WIDTH, p, row, results);
+        kiln_leave_rows(height, width, p, row, results);
     }
 }
 
 #define DEFINE_TILES(height)                                                                                           \
-    static void byte_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t step) {     \
-        multiply_integer_tiles(false, height, p, first, end, step);                                                    \
-    }                                                                                                                  \
-    static void pair_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t step) {     \
-        multiply_integer_tiles(true, height, p, first, end, step);                                                     \
-    }
+    KILN_DEFINE_TILE_LOOPS(byte, height, multiply_integer_tiles, false, height)                                        \
+    KILN_DEFINE_TILE_LOOPS(pair, height, multiply_integer_tiles, true, height)
 KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
 #undef DEFINE_TILES
 
-#define LIST_BYTE_TILES(height) {byte_tiles_##height, NULL},
-#define LIST_PAIR_TILES(height) {pair_tiles_##height, NULL},
+#define LIST_BYTE_TILES(height) {whole_byte_tiles_##height, half_byte_tiles_##height},
+#define LIST_PAIR_TILES(height) {whole_pair_tiles_##height, half_pair_tiles_##height},
 static kiln_tile_loops byte_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_BYTE_TILES)};
 static kiln_tile_loops pair_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_PAIR_TILES)};
 #undef LIST_BYTE_TILES
@@ -132,18 +131,17 @@ static kiln_tile_loops pair_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_PAIR_TILES)
 
 /* The rows of `a` are consecutive, and hold levels that are `offset` above their values. */
 static void multiply_integer_panels(kiln_tile_loops loops, const kiln_block_product *p, int offset) {
-    const kiln_weights *w = p->weights;
-    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel++) {
-        const float *head = kiln_panel_at(w, panel);
+    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel += kiln_panels_in_tile(p, panel)) {
+        kiln_panel_product product = kiln_product_in_panels(p, panel);
         column_terms terms;
-        for (int j = 0, lane = 0; j < KILN_PANEL_VECTORS; j++, lane += KILN_LANES) {
-            terms.start[j] = (vint)vload(head + KILN_PANEL + lane) * -offset;
-            terms.scale[j] = vload(head + lane);
-            terms.bias[j] = w->bias ? vload(w->bias + panel * KILN_PANEL + lane) : vsplat(0);
+        for (int j = 0; j < kiln_panels_in_tile(p, panel) * KILN_PANEL_VECTORS; j++) {
+            const float *head = product.b + kiln_vector_in_panels(j, product.b_panel);
+            terms.start[j] = (vint)vload(head + KILN_PANEL) * -offset;
+            terms.scale[j] = vload(head);
+            terms.bias[j] = product.bias ? vload(product.bias + j * KILN_LANES) : vsplat(0);
         }
-        kiln_panel_product product = kiln_product_in_panel(p, panel);
         product.depth = p->a_row;
-        product.b = head + 2 * KILN_PANEL;
+        product.b += 2 * KILN_PANEL;
         product.bias = (const float *)&terms;
         kiln_multiply_panel_with(loops, &product);
     }

@@ -64,13 +64,13 @@ KILN_API void kiln_transpose(float *restrict to, ptrdiff_t to_row, const float *
 
 /* Adds to a tile the products of `steps` neighbouring columns of A and as many rows of B. */
 KILN_INLINE void take_steps(const int steps, const int height, const int width, kiln_tile sums, const float *a[],
-                            const float *b) {
+                            const float *b, ptrdiff_t b_panel) {
     KILN_UNROLL
     for (int k = 0; k < steps; k++) {
-        vfloat row[KILN_PANEL_VECTORS];
+        vfloat row[KILN_TILE_VECTORS];
         KILN_UNROLL
         for (int j = 0; j < width; j++)
-            row[j] = vin_register(vload(b + k * KILN_PANEL + j * KILN_LANES));
+            row[j] = vin_register(vload(b + k * KILN_PANEL + kiln_vector_in_panels(j, b_panel)));
         KILN_UNROLL
         for (int i = 0; i < height; i++) {
             const vfloat factor = vsplat(a[i][k]);
@@ -85,50 +85,45 @@ KILN_INLINE void multiply_tiles(const int height, const int width, const kiln_pa
                                 ptrdiff_t end, ptrdiff_t prefetch_step) {
     const float *b_end = p->b + p->depth * KILN_PANEL;
     const float *unrolled_end = p->a_step == 1 ? b_end - p->depth % KILN_UNROLLED_STEPS * KILN_PANEL : p->b;
-    const ptrdiff_t part = kiln_prefetched_part(p);
+    const ptrdiff_t part = kiln_prefetched_part(p), b_panel = p->b_panel;
     uintptr_t upcoming = kiln_first_prefetch(p, first, prefetch_step);
     for (ptrdiff_t row = first; row < end; row += height) {
         const float *a[KILN_TILE_ROWS], *b = p->b;
-        kiln_enter_rows(height, p, row, a);
+        kiln_enter_rows(height, width, p, row, a);
         kiln_tile sums;
         kiln_start_tile(height, width, sums, p->bias);
         for (; b < unrolled_end; b += KILN_UNROLLED_STEPS * KILN_PANEL) {
             upcoming = kiln_prefetch_pass(upcoming, part, prefetch_step);
-            take_steps(KILN_UNROLLED_STEPS, height, width, sums, a, b);
+            take_steps(KILN_UNROLLED_STEPS, height, width, sums, a, b, b_panel);
             kiln_advance_rows(height, a, KILN_UNROLLED_STEPS);
         }
         for (; b < b_end; b += KILN_PANEL) {
-            take_steps(1, height, width, sums, a, b);
+            take_steps(1, height, width, sums, a, b, b_panel);
             kiln_advance_rows(height, a, p->a_step);
         }
         kiln_leave_rows(height, width, p, row, sums);
     }
 }
 
-#define DEFINE_TILES(height)                                                                                           \
-    static void whole_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t step) {    \
-        multiply_tiles(height, KILN_PANEL_VECTORS, p, first, end, step);                                               \
-    }                                                                                                                  \
-    static void half_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t step) {     \
-        multiply_tiles(height, KILN_HALF_PANEL_VECTORS, p, first, end, step);                                          \
-    }
+#define DEFINE_TILES(height) KILN_DEFINE_TILE_LOOPS(float, height, multiply_tiles, height)
 KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
 #undef DEFINE_TILES
 
-#define LIST_TILES(height) {whole_tiles_##height, half_tiles_##height},
+#define LIST_TILES(height) {whole_float_tiles_##height, half_float_tiles_##height},
 static kiln_tile_loops float_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_TILES)};
 #undef LIST_TILES
 
 /* Tiles differ in height by at most 1, since a short last tile would leave the multipliers waiting on each other. */
 static void multiply_whole_vectors(kiln_tile_loops loops, const kiln_panel_product *p) {
-    const bool half = loops[0][1] && p->columns <= KILN_HALF_PANEL_VECTORS * KILN_LANES;
+    const bool half = p->columns <= KILN_HALF_TILE_VECTORS * KILN_LANES;
     const ptrdiff_t tiles = kiln_groups_of(p->rows, KILN_TILE_ROWS), height = p->rows / tiles;
     const ptrdiff_t in_taller = p->rows % tiles * (height + 1);
     const ptrdiff_t passes = tiles * (p->depth / KILN_UNROLLED_STEPS);
     const ptrdiff_t step = p->upcoming_bytes && passes ? kiln_groups_of(kiln_prefetched_part(p), passes) : 0;
     if (in_taller) loops[height][half](p, 0, in_taller, step);
     loops[height - 1][half](p, in_taller, p->rows, step);
-    if (p->activation.function > KILN_CLAMP) kiln_activate_panel(&p->activation, p->c, p->rows, p->c_row);
+    for (ptrdiff_t column = 0; p->activation.function > KILN_CLAMP && column < p->columns; column += KILN_PANEL)
+        kiln_activate_panel(&p->activation, p->c + column, p->rows, p->c_row);
 }
 
 /* A panel that c has no room for is computed in a buffer. */
@@ -152,9 +147,8 @@ static void multiply_ragged(kiln_tile_loops loops, const kiln_panel_product *p) 
 
 KILN_API void kiln_multiply_panel_with(kiln_tile_loops loops, const kiln_panel_product *p) {
     if (p->rows == 0) return;
-    const bool exactly_half =
-        loops[0][1] && p->columns == KILN_HALF_PANEL_VECTORS * KILN_LANES && p->activation.function <= KILN_CLAMP;
-    if (p->columns == KILN_PANEL || exactly_half)
+    const bool exactly_half = p->columns == KILN_HALF_TILE_VECTORS * KILN_LANES && p->activation.function <= KILN_CLAMP;
+    if (p->columns >= KILN_PANEL || exactly_half)
         multiply_whole_vectors(loops, p);
     else
         multiply_ragged(loops, p);

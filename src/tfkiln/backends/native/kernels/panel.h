@@ -1,7 +1,7 @@
-/* The innermost matrix product, on which every other is built: some rows of A times one panel of B.
+/* The innermost matrix product, on which every other is built: some rows of A times a panel or two of B.
  *
  * A panel is 16 columns wide on every target, one cache line a row, so weights are packed once for all of them. What
- * follows the target is how many rows of the result fit in registers.
+ * follows the target is how large a tile of the result fits in registers.
  */
 #ifndef KILN_PANEL_H
 #define KILN_PANEL_H
@@ -10,9 +10,12 @@
 
 enum { KILN_PANEL = 16, KILN_PANEL_VECTORS = KILN_PANEL / KILN_LANES };
 
+/* A tile is at least two vectors wide, or each multiplication would wait for a load of its own. */
+enum { KILN_TILE_PANELS = KILN_PANEL_VECTORS > 1 ? 1 : 2, KILN_TILE_VECTORS = KILN_TILE_PANELS * KILN_PANEL_VECTORS };
+
 #if KILN_LANES == 16
-#define KILN_TILE_ROWS 12
-#define KILN_EACH_TILE_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
+#define KILN_TILE_ROWS 10
+#define KILN_EACH_TILE_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10)
 #elif KILN_LANES == 8 || KILN_NEON
 #define KILN_TILE_ROWS 6
 #define KILN_EACH_TILE_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6)
@@ -41,11 +44,12 @@ typedef struct {
 
 /* c = activation(a b + bias + addend). Distances are in floats. */
 typedef struct {
-    ptrdiff_t rows, depth, columns; /* At most KILN_PANEL columns. */
+    ptrdiff_t rows, depth, columns; /* The columns are some of one panel's, or all of KILN_TILE_PANELS panels'. */
     const float *a;
     ptrdiff_t a_row, a_step; /* a[i][k] is at i * a_row + k * a_step. */
     const float *b;          /* [depth][16] */
-    const float *bias;       /* 16 floats. Or NULL. */
+    ptrdiff_t b_panel;       /* From one panel of b to the next. */
+    const float *bias;       /* 16 floats for each panel. Or NULL. */
     const float *addend;     /* Laid out like c, and may be c. Or NULL. */
     float *c;
     ptrdiff_t c_row;

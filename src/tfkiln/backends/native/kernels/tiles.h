@@ -5,7 +5,7 @@
 #include "panel.h"
 
 /* Sums that stay in registers: `height` rows of `width` vectors, both of them constants wherever these are inlined. */
-typedef vfloat kiln_tile[KILN_TILE_ROWS + 1][KILN_PANEL_VECTORS];
+typedef vfloat kiln_tile[KILN_TILE_ROWS + 1][KILN_TILE_VECTORS];
 
 /* Asks for the lines that a tile will end by reading or writing. Their stride is too wide for the hardware to guess. */
 KILN_INLINE void kiln_prefetch_tile(const int height, const float *lines, ptrdiff_t stride) {
@@ -56,9 +56,25 @@ KILN_INLINE void kiln_finish_tile(const int height, const int width, kiln_tile s
 /* Rows [first, end) of a product, in tiles of one height. `upcoming` is prefetched in steps of so many bytes. */
 typedef void kiln_tile_loop(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t prefetch_step);
 
-/* A loop for each height: for a whole panel, and for one with no more than KILN_HALF_PANEL_VECTORS, or NULL. */
+/* Two loops for each height: for tiles of the whole width, and of half of it. */
 typedef kiln_tile_loop *const kiln_tile_loops[KILN_TILE_ROWS][2];
-enum { KILN_HALF_PANEL_VECTORS = (KILN_PANEL_VECTORS + 1) / 2 };
+enum { KILN_HALF_TILE_VECTORS = KILN_TILE_VECTORS / 2 };
+
+/* Defines such a pair from an inline function, whose first arguments are given and whose next is the width. */
+#define KILN_DEFINE_TILE_LOOPS(kind, height, function, ...)                                                            \
+    static void whole_##kind##_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,             \
+                                              ptrdiff_t step) {                                                        \
+        function(__VA_ARGS__, KILN_TILE_VECTORS, p, first, end, step);                                                 \
+    }                                                                                                                  \
+    static void half_##kind##_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,              \
+                                             ptrdiff_t step) {                                                         \
+        function(__VA_ARGS__, KILN_HALF_TILE_VECTORS, p, first, end, step);                                            \
+    }
+
+/* Where a tile's vector `j` is in the panels' first row. */
+KILN_INLINE ptrdiff_t kiln_vector_in_panels(int j, ptrdiff_t b_panel) {
+    return j / KILN_PANEL_VECTORS * b_panel + j % KILN_PANEL_VECTORS * KILN_LANES;
+}
 
 /* kiln_multiply_panel with other arithmetic. */
 KILN_API void kiln_multiply_panel_with(kiln_tile_loops loops, const kiln_panel_product *product);
@@ -93,11 +109,16 @@ KILN_INLINE uintptr_t kiln_prefetch_pass(uintptr_t upcoming, ptrdiff_t part, ptr
     return upcoming + step;
 }
 
-/* Points `a` at the rows of A for the tile that begins at `row`, and asks for what the next panel's tile will end with.
- */
-KILN_INLINE void kiln_enter_rows(const int height, const kiln_panel_product *p, ptrdiff_t row, const float *a[]) {
-    if (p->addend) kiln_prefetch_tile(height, p->addend + row * p->c_row + KILN_PANEL, p->c_row);
-    if (p->c_row > KILN_PANEL) kiln_prefetch_tile(height, p->c + row * p->c_row + KILN_PANEL, p->c_row);
+/* Points `a` at the rows of A for the tile that begins at `row`, and asks for what the tile beside it will end with. */
+KILN_INLINE void kiln_enter_rows(const int height, const int width, const kiln_panel_product *p, ptrdiff_t row,
+                                 const float *a[]) {
+    const int panels = kiln_groups_of(width, KILN_PANEL_VECTORS);
+    KILN_UNROLL
+    for (int j = 0; j < panels; j++) {
+        const ptrdiff_t beside = row * p->c_row + (panels + j) * KILN_PANEL;
+        if (p->addend) kiln_prefetch_tile(height, p->addend + beside, p->c_row);
+        if (p->c_row > panels * KILN_PANEL) kiln_prefetch_tile(height, p->c + beside, p->c_row);
+    }
     KILN_UNROLL
     for (int i = 0; i < height; i++) {
         a[i] = i ? a[i - 1] + p->a_row : p->a + row * p->a_row;

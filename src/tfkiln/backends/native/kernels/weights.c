@@ -158,11 +158,13 @@ KILN_API void kiln_multiply_block(const kiln_block_product *p) {
     case 2: stream_block(2, p); return;
     case KILN_STREAMED_ROWS: stream_block(KILN_STREAMED_ROWS, p); return;
     }
-    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel++) {
-        kiln_panel_product product = kiln_product_in_panel(p, panel);
+    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel += kiln_panels_in_tile(p, panel)) {
+        kiln_panel_product product = kiln_product_in_panels(p, panel);
         if (w->format != KILN_FLOAT32) {
-            WITH_FORMAT(w->format, unpack_panel, w, kiln_panel_at(w, panel), p->unpacked)
             product.b = p->unpacked;
+            product.b_panel = w->depth * KILN_PANEL;
+            for (int i = 0; i < kiln_panels_in_tile(p, panel); i++)
+                WITH_FORMAT(w->format, unpack_panel, w, kiln_panel_at(w, panel + i), p->unpacked + i * product.b_panel)
         }
         kiln_multiply_panel(&product);
     }

@@ -20,6 +20,9 @@ typedef struct {
     kiln_activation activation;
 } kiln_weights;
 
+/* Enough for the widest tile of any target, since scratch is sized before the target is known. */
+enum { KILN_UNPACKED_COLUMNS = 2 * KILN_PANEL };
+
 /* c = activation(a weights + bias + addend), in some of the panels. `c` and `addend` point to the first of those. */
 typedef struct {
     const kiln_weights *weights;
@@ -30,7 +33,7 @@ typedef struct {
     const float *addend; /* Laid out like c. Or NULL. */
     float *c;
     ptrdiff_t c_row;
-    float *unpacked;      /* Room for one panel of floats, unless that is the weights' format. */
+    float *unpacked;      /* Room for KILN_UNPACKED_COLUMNS of floats, unless the weights are floats. */
     const void *upcoming; /* The panel that will be wanted after these. Or NULL. */
 } kiln_block_product;
 
@@ -54,25 +57,32 @@ KILN_INLINE ptrdiff_t kiln_columns_in(ptrdiff_t columns, ptrdiff_t panel) {
     return kiln_least(KILN_PANEL, columns - panel * KILN_PANEL);
 }
 
-/* One panel's part of a block's product. */
-KILN_INLINE kiln_panel_product kiln_product_in_panel(const kiln_block_product *p, ptrdiff_t panel) {
+/* How many of a block's panels, from `panel` on, one tile spans. */
+KILN_INLINE int kiln_panels_in_tile(const kiln_block_product *p, ptrdiff_t panel) {
+    const ptrdiff_t end = panel + KILN_TILE_PANELS;
+    return end <= p->panels.end && end * KILN_PANEL <= p->weights->columns ? KILN_TILE_PANELS : 1;
+}
+
+/* Those panels' part of the block's product. */
+KILN_INLINE kiln_panel_product kiln_product_in_panels(const kiln_block_product *p, ptrdiff_t panel) {
     const kiln_weights *w = p->weights;
-    const ptrdiff_t column = (panel - p->panels.begin) * KILN_PANEL;
+    const ptrdiff_t column = (panel - p->panels.begin) * KILN_PANEL, count = kiln_panels_in_tile(p, panel);
     return (kiln_panel_product){
         .rows = p->rows,
         .depth = w->depth,
-        .columns = kiln_columns_in(w->columns, panel),
+        .columns = count * kiln_columns_in(w->columns, panel),
         .a = p->a,
         .a_row = p->a_row,
         .a_step = 1,
         .b = kiln_panel_at(w, panel),
+        .b_panel = w->panel_bytes / sizeof(float),
         .bias = w->bias ? w->bias + panel * KILN_PANEL : NULL,
         .addend = p->addend ? p->addend + column : NULL,
         .c = p->c + column,
         .c_row = p->c_row,
         .activation = w->activation,
-        .upcoming = panel + 1 == p->panels.end && p->upcoming ? p->upcoming : kiln_panel_at(w, panel + 1),
-        .upcoming_bytes = w->panel_bytes,
+        .upcoming = panel + count == p->panels.end && p->upcoming ? p->upcoming : kiln_panel_at(w, panel + count),
+        .upcoming_bytes = count * w->panel_bytes,
     };
 }
 

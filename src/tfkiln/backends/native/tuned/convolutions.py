@@ -66,7 +66,7 @@ def _usual(side: Dim) -> int:
 def _call_dense(plan: Plan, layer: Layer) -> None:
     packed = layer.pack_narrowly(plan)
     prepared = layer.block_rows * layer.depth + PANEL if layer.window or layer.gate else 0
-    unpacked = PANEL * layer.depth if packed.format != "KILN_FLOAT32" else 0
+    unpacked = packing.UNPACKED_COLUMNS * layer.depth if packed.format != "KILN_FLOAT32" else 0
     plan.call("kiln_dense", layer.describe(plan, packed), layer.result, layer.ops, prepared + unpacked)
 
 
