@@ -3,6 +3,8 @@ import os
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# TensorFlow turns oneDNN on for some CPUs, and its kernels round differently. The oracle is the same on every machine.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 pytest.register_assert_rewrite("support")
 
 

@@ -1,5 +1,9 @@
 """Each core op, written as a GraphDef and run by TensorFlow, against core's own evaluation."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -230,3 +234,10 @@ def test_rows_without_elements_can_be_written(agree):
 
     for width in (0, 2):
         agree(written, sample((3, width)), sample((1, width), seed=1), np.int32([1]), open_axes=(1,))
+
+
+def test_tensorflow_runs_them_with_onednn_too():
+    """It rewrites graphs further there, and takes more for granted."""
+    command = [sys.executable, "-m", "pytest", "--quiet", __file__, "-k", "not onednn"]
+    done = subprocess.run(command, env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]

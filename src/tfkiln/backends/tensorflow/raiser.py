@@ -14,7 +14,7 @@ from tfkiln.analysis.loops import counted_loop, scalar_dim
 from tfkiln.ir import NOWHERE, OPEN, Block, Dim, DType, Op, Symbolic, TensorType, Value
 from tfkiln.ir.attributes import attribute_key
 from tfkiln.ir.dims import Atom, provably_le, symbol_name
-from tfkiln.ir.dtypes import BOOL, I64, STRING
+from tfkiln.ir.dtypes import BOOL, I32, I64, STRING
 from tfkiln.tf.emitter import Emitter
 
 Spelling: TypeAlias = Callable[..., Any]
@@ -121,10 +121,11 @@ class Raiser:
         )
 
     def pairs(self, padding: Sequence[tuple[Dim, Dim]]) -> Value:
+        """In int32: where oneDNN is on, TensorFlow aborts on a Pad of int64 before a 3-D convolution."""
         flat = [dim for pair in padding for dim in pair]
         if all(isinstance(dim, int) for dim in flat):
-            return self.constant(padding)
-        return self("Reshape", self.sizes(flat), self.constant([-1, 2]))
+            return self.constant(padding, I32)
+        return self("Reshape", self.sizes(flat, I32), self.constant([-1, 2]))
 
     def _once(self, key: Any, dims: Sequence[Dim], make: Callable[[], Value]) -> Value:
         names = {name for dim in dims if isinstance(dim, Symbolic) for name in dim.symbols}
