@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tfkiln.backends.native.tuned.calls import Struct, struct
+from tfkiln.backends.native.tuned.matrices import Matrix
 from tfkiln.backends.native.tuned.plan import Plan
 from tfkiln.ir import Array, Op, Value
 from tfkiln.ir.dims import product
@@ -27,9 +28,9 @@ class Epilogue:
         self.result = ops[-1].result
 
 
-def follow_epilogue(plan: Plan, start: Value, columns: int, may_add: bool = True) -> Epilogue:
+def follow_epilogue(plan: Plan, start: Value, matrix: Matrix, may_add: bool = True) -> Epilogue:
     epilogue = Epilogue(start)
-    while _take_linear_step(plan, epilogue, columns, may_add):
+    while _take_linear_step(plan, epilogue, matrix, may_add):
         pass
     for take in (_take_clamp, _take_function, _take_self_gate):
         if take(plan, epilogue):
@@ -67,8 +68,8 @@ def per_column(value: Value | None, like: Value, columns: int) -> Array | None:
     return None
 
 
-def _take_linear_step(plan: Plan, epilogue: Epilogue, columns: int, may_add: bool) -> bool:
-    x, op = epilogue.result, plan.next_op(epilogue.result)
+def _take_linear_step(plan: Plan, epilogue: Epilogue, matrix: Matrix, may_add: bool) -> bool:
+    x, op, columns = epilogue.result, plan.next_op(epilogue.result), matrix.values.shape[1]
     if op is None:
         return False
     term = other_operand(op, "core.add", x)
@@ -77,7 +78,7 @@ def _take_linear_step(plan: Plan, epilogue: Epilogue, columns: int, may_add: boo
         epilogue.bias = bias if epilogue.bias is None else epilogue.bias + bias
     elif may_add and term and product(term.type.shape) == product(x.type.shape) and not epilogue.addend:
         epilogue.addend = term
-    elif factors is not None and np.isfinite(factors).all() and not epilogue.addend:
+    elif factors is not None and not epilogue.addend and matrix.scaled(epilogue.scale).can_take(factors):
         epilogue.scale = factors if epilogue.scale is None else epilogue.scale * factors
         epilogue.bias = None if epilogue.bias is None else epilogue.bias * factors
     elif op.name != "core.reshape":

@@ -182,7 +182,7 @@ def find_layer(plan: Plan, op: Op) -> Layer | None:
         return None
     columns, groups = matrix.values.shape[1], op.attrs.get("groups", 1)
     depthwise = 1 < groups == columns and kernel[-2] == 1
-    layer = Layer(op, op.operands[0], matrix, follow_epilogue(plan, op.result, columns, may_add=not depthwise))
+    layer = Layer(op, op.operands[0], matrix, follow_epilogue(plan, op.result, matrix, may_add=not depthwise))
     layer.groups, layer.depthwise = 1 if depthwise else groups, depthwise
     if groups == 1:
         _take_rounding(layer)

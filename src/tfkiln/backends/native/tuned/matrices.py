@@ -42,6 +42,11 @@ class Matrix:
         widened: Array = self.values * np.repeat(self.scales, len(self.values) // len(self.scales), 0)
         return widened
 
+    def can_take(self, factors: Array) -> bool:
+        """Whether the weights stay finite when scaled."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return bool(np.isfinite(np.abs(self.widened()).max(0) * factors).all())
+
     def scaled(self, factors: Array | None) -> Matrix:
         if factors is None:
             return self

@@ -50,7 +50,7 @@ def select_varying_convolution(plan: Plan, op: Op) -> None:
         return
     outline = Matrix(np.broadcast_to(np.float32(0), (channels * int(np.prod(taps)), columns)))
     window = Window.of(op, op.operands[0], tuple(taps)).behind_zeros()
-    layer = _VaryingLayer(op, window.x, outline, follow_epilogue(plan, op.result, columns, may_add=True), groups=groups)
+    layer = _VaryingLayer(op, window.x, outline, follow_epilogue(plan, op.result, outline), groups=groups)
     layer.window = None if groups == 1 and all(axis.is_identity for axis in window.axes) else window
     described = layer.describe(plan, Packed(outline.values, "KILN_FLOAT32", layer.depth, layer.depth))
     plan.call("kiln_dense", described, layer.result, layer.ops, layer.block_rows * layer.depth + PANEL)
