@@ -87,9 +87,7 @@ def test_any_slice(keys):
     def function(x):
         return [x[first, ..., second] for first, second in keys]
 
-    agrees(
-        function, normal(5, 2, 6), also=[(normal(1, 2, 0),), (normal(9, 1, 3),)], known_failures=litert_limits.NO_EMPTY
-    )
+    agrees(function, normal(5, 2, 6), also=[(normal(1, 2, 0),), (normal(9, 1, 3),)])
 
 
 def test_slices_at_positions_from_data():
@@ -105,14 +103,7 @@ def test_slices_at_positions_from_sizes():
         n = tf.shape(y)[0]
         return x[:n], x[n - 3 :], x[n - 3], x[tf.shape(x)[0] - 1], x[n : 2 - n : -1]
 
-    agrees(
-        function,
-        normal(5),
-        normal(2),
-        also=[(normal(5), normal(7)), (normal(3), normal(0))],
-        shapes=["open"],
-        known_failures=litert_limits.NO_EMPTY,
-    )
+    agrees(function, normal(5), normal(2), also=[(normal(5), normal(7)), (normal(3), normal(0))], shapes=["open"])
 
 
 def test_a_start_from_data_binds_no_size():

@@ -60,7 +60,10 @@ def recall_outline(fingerprint: str) -> Module | None:
         return None
     header, arrays = entry
     functions = {name: Function(name, Region(Block(map(_type, types)))) for name, types in header["functions"].items()}
-    signatures = {key: Signature(name, *map(tuple, names)) for key, (name, *names) in header["signatures"].items()}
+    signatures = {
+        key: Signature(name, tuple(inputs), tuple(outputs), tuple(reads), tuple(writes))
+        for key, (name, inputs, outputs, reads, writes) in header["signatures"].items()
+    }
     return Module(functions, signatures, {variable.name: variable for variable in _variables(header, arrays)})
 
 

@@ -75,7 +75,8 @@ def slice_before_stacking(b: Builder, op: Op) -> Tensor | None:
 def slice_rows_first(b: Builder, op: Op) -> Tensor | None:
     """(x @ w + bias)[:, -1] -> x[:, -1] @ w + bias, as when only the last token's logits are wanted"""
     (whole,), sizes = op.operands, op.attrs["sizes"]
-    value, biases = whole, []
+    value = whole
+    biases: list[Tensor] = []
     while value.sole_user and (inner := value.producer("core.reshape", "core.add")):
         if inner.operands[0].type.shape[-1:] != sizes[-1:] or any(len(x.type.shape) > 1 for x in inner.operands[1:]):
             return None

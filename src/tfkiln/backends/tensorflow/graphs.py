@@ -126,12 +126,12 @@ def write_graph_def(module: Module, path: Path, strip_debug_info: bool = False) 
     graph = Graph(module, proto, strip_debug_info, [name.partition(":")[0] for name in node_names.values()])
     init = graph.names("init")
     ends = graph.add_signature(signature, node_names)
-    tensors = [[name for name, _ in side.values()] for side in (ends.inputs, ends.outputs)]
+    inputs, outputs = ([name for name, _ in side.values()] for side in (ends.inputs, ends.outputs))
     has_state = bool(module.initializer or graph.handles)
     if has_state:
         saved = {name: variable.load for name, variable in module.variables.items() if variable.load}
         graph.add_initializer(init, [graph.assign(name, graph.constant(name, load())) for name, load in saved.items()])
-    GraphEnds(*tensors, [init] if has_state else []).add_to(proto, graph.names("ends"))
+    GraphEnds(inputs, outputs, [init] if has_state else []).add_to(proto, graph.names("ends"))
     with staged(path) as draft:
         draft.write_bytes(_as_text(proto) if path.suffix == ".pbtxt" else serialised(proto))
 
