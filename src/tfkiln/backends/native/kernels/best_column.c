@@ -47,7 +47,7 @@ static int32_t settle_best_column(const kiln_best_column_layer *layer, const flo
 
 KILN_API void kiln_best_column(const kiln_thread *thread, const kiln_best_column_layer *layer) {
     const ptrdiff_t depth = layer->rounded.depth, columns = layer->rounded.columns;
-    float *x = thread->scratch + KILN_UNPACKED_COLUMNS * depth, *estimates = x + layer->block_rows * depth;
+    float *x = thread->scratch + KILN_WIDEST_TILE * depth, *estimates = x + layer->block_rows * depth;
     for (ptrdiff_t first = 0; first < layer->rows; first += layer->block_rows) {
         const ptrdiff_t rows = kiln_least(layer->block_rows, layer->rows - first);
         for (ptrdiff_t i = 0; i < rows; i++)

@@ -147,7 +147,7 @@ static void multiply_float_block(const kiln_dense_layer *layer, ptrdiff_t group,
                                  kiln_block_product *product, float *scratch) {
     const bool narrow = layer->weights.format != KILN_FLOAT32;
     product->unpacked = scratch;
-    product->a = kiln_dense_rows(layer, group, rows, scratch + (narrow ? KILN_UNPACKED_COLUMNS * layer->weights.depth : 0));
+    product->a = kiln_dense_rows(layer, group, rows, scratch + (narrow ? KILN_WIDEST_TILE * layer->weights.depth : 0));
     kiln_multiply_block(product);
 }
 

@@ -122,8 +122,8 @@ static void multiply_whole_vectors(kiln_tile_loops loops, const kiln_panel_produ
     const ptrdiff_t step = p->upcoming_bytes && passes ? kiln_groups_of(kiln_prefetched_part(p), passes) : 0;
     if (in_taller) loops[height][half](p, 0, in_taller, step);
     loops[height - 1][half](p, in_taller, p->rows, step);
-    for (ptrdiff_t column = 0; p->activation.function > KILN_CLAMP && column < p->columns; column += KILN_PANEL)
-        kiln_activate_panel(&p->activation, p->c + column, p->rows, p->c_row);
+    for (int panel = 0; p->activation.function > KILN_CLAMP && panel * KILN_PANEL < p->columns; panel++)
+        kiln_activate_panel(&p->activation, p->c + panel * p->c_panel, p->rows, p->c_row);
 }
 
 /* A panel that c has no room for is computed in a buffer. */

@@ -52,7 +52,7 @@ typedef struct {
     const float *bias;       /* 16 floats for each panel. Or NULL. */
     const float *addend;     /* Laid out like c, and may be c. Or NULL. */
     float *c;
-    ptrdiff_t c_row;
+    ptrdiff_t c_row, c_panel; /* With an addend, the panels of c are side by side. */
     kiln_activation activation;
     const void *upcoming; /* Memory to bring into the cache meanwhile, a little with each step. */
     ptrdiff_t upcoming_bytes;

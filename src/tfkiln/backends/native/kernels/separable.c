@@ -8,6 +8,12 @@ typedef struct {
     ptrdiff_t rows, row_size;
 } row_ring;
 
+/* Rings lie one after another. */
+static row_ring later_ring(row_ring ring, ptrdiff_t count) {
+    ring.values += count * ring.rows * ring.row_size;
+    return ring;
+}
+
 static float *ring_row(row_ring ring, ptrdiff_t row) { return ring.values + row % ring.rows * ring.row_size; }
 
 /* Some rows of output in one panel. */
@@ -65,7 +71,7 @@ KILN_INLINE void convolve_tiles(const int count, const depthwise_rows *r) {
                 add_taps(count, sums, column + at, &width, r->weights + tap * width.taps * KILN_PANEL);
                 at += at + row_step < ring_size ? row_step : row_step - ring_size;
             }
-            kiln_finish_tile(count, KILN_PANEL_VECTORS, sums, NULL, r->activation, y + x * r->y_pixel, r->y_pixel);
+            kiln_finish_tile(count, KILN_PANEL_VECTORS, sums, NULL, r->activation, y + x * r->y_pixel, r->y_pixel, 0);
         }
     }
 }
@@ -110,34 +116,38 @@ static void copy_to_ring(const kiln_axis *width, row_ring ring, kiln_range rows,
     }
 }
 
-/* Computes one panel of some rows of the expansion into the ring. Rows too short to fill tiles by themselves are
- * computed several at a time, and copied. */
-static void expand_to_ring(const kiln_weights *weights, ptrdiff_t panel, const kiln_axis *width, row_ring ring,
-                           kiln_range rows, const float *source) {
+/* Computes some rows of the expansion into a ring for each of one tile's panels. Rows too short to fill tiles by
+ * themselves are computed several at a time, and copied. */
+static void expand_to_rings(const kiln_weights *weights, kiln_range panels, const kiln_axis *width, row_ring ring,
+                            kiln_range rows, const float *source) {
     enum { SHORT_ROW = 24, BUFFER_PIXELS = 128 };
-    _Alignas(KILN_CACHE_LINE) float buffer[BUFFER_PIXELS * KILN_PANEL];
+    _Alignas(KILN_CACHE_LINE) float buffers[KILN_TILE_PANELS][BUFFER_PIXELS * KILN_PANEL];
+    const ptrdiff_t across = panels.end - panels.begin;
     const bool buffered = width->in < SHORT_ROW;
     const ptrdiff_t count = rows.end - rows.begin,
                     passes = kiln_groups_of(count, buffered ? BUFFER_PIXELS / width->in : 1);
     kiln_panel_product product = {
         .depth = weights->depth,
-        .columns = KILN_PANEL,
+        .columns = across * KILN_PANEL,
         .a = source,
         .a_row = weights->depth,
         .a_step = 1,
-        .b = kiln_panel_at(weights, panel),
-        .bias = weights->bias ? weights->bias + panel * KILN_PANEL : NULL,
+        .b = kiln_panel_at(weights, panels.begin),
+        .b_panel = weights->depth * KILN_PANEL,
+        .bias = weights->bias ? weights->bias + panels.begin * KILN_PANEL : NULL,
         .c_row = KILN_PANEL,
+        .c_panel = buffered ? BUFFER_PIXELS * KILN_PANEL : ring.rows * ring.row_size,
         .activation = weights->activation,
-        .upcoming = kiln_panel_at(weights, panel + 1),
-        .upcoming_bytes = weights->panel_bytes,
+        .upcoming = kiln_panel_at(weights, panels.end),
+        .upcoming_bytes = across * weights->panel_bytes,
     };
     for (ptrdiff_t pass = 0, row = rows.begin; pass < passes; pass++) {
         const kiln_range some = {row, buffered ? rows.begin + kiln_share(count, passes, pass).end : row + 1};
         product.rows = (some.end - some.begin) * width->in;
-        product.c = buffered ? buffer : ring_row(ring, row) + width->before * KILN_PANEL;
+        product.c = buffered ? buffers[0] : ring_row(ring, row) + width->before * KILN_PANEL;
         kiln_multiply_panel(&product);
-        if (buffered) copy_to_ring(width, ring, some, buffer, KILN_PANEL, KILN_PANEL);
+        for (ptrdiff_t i = 0; buffered && i < across; i++)
+            copy_to_ring(width, later_ring(ring, i), some, buffers[i], KILN_PANEL, KILN_PANEL);
         product.a += product.rows * product.a_row;
         product.upcoming_bytes = 0;
         row = some.end;
@@ -150,7 +160,7 @@ typedef struct {
     ptrdiff_t image;
     kiln_range panels;
     row_ring ring;
-    ptrdiff_t ring_stride; /* From one panel's ring to the next. They take turns in one if no rows need be kept. */
+    ptrdiff_t rings; /* One for each panel. They take turns in fewer if no rows need be kept. */
     float *convolved, *patches;
 } separable_task;
 
@@ -161,11 +171,11 @@ static void lay_out_scratch(separable_task *task, float *scratch) {
     const ptrdiff_t padded =
         kiln_most(right_edge, (width->out - 1) * width->stride + (width->taps - 1) * width->dilation + 1);
     const ptrdiff_t rows = (block->step_rows - 1) * height->stride + (height->taps - 1) * height->dilation + 1;
-    const ptrdiff_t rings = block->step_rows < height->out ? task->panels.end - task->panels.begin : 1;
+    const ptrdiff_t panels = task->panels.end - task->panels.begin;
+    task->rings = block->step_rows < height->out ? panels : kiln_least(panels, block->expand ? KILN_TILE_PANELS : 1);
     const ptrdiff_t kept_panels = block->project ? kiln_panel_count(&block->weights) : 1;
     task->ring = (row_ring){scratch, rows, padded * KILN_PANEL};
-    task->ring_stride = rings > 1 ? rows * task->ring.row_size : 0;
-    task->convolved = scratch + rings * rows * task->ring.row_size;
+    task->convolved = later_ring(task->ring, task->rings).values;
     task->patches = task->convolved + block->step_rows * width->out * kept_panels * KILN_PANEL;
     for (float *row = scratch; row < task->convolved; row += task->ring.row_size) {
         memset(row, 0, width->before * sizeof(float[KILN_PANEL]));
@@ -200,12 +210,12 @@ static void take_step(const separable_task *task, kiln_range in, kiln_range out)
 
     for (ptrdiff_t panel = task->panels.begin; panel < task->panels.end; panel++) {
         const ptrdiff_t column = panel * KILN_PANEL, columns = kiln_columns_in(w->channels, panel);
-        row_ring ring = task->ring;
-        ring.values += (panel - task->panels.begin) * task->ring_stride;
-        if (block->expand)
-            expand_to_ring(&block->expand->weights, panel, &w->width, ring, in, source);
-        else
+        const row_ring ring = later_ring(task->ring, (panel - task->panels.begin) % task->rings);
+        const kiln_range tile = {panel, kiln_least(panel + KILN_TILE_PANELS, task->panels.end)};
+        if (!block->expand)
             copy_to_ring(&w->width, ring, in, source + column, w->channels, columns);
+        else if ((panel - task->panels.begin) % KILN_TILE_PANELS == 0)
+            expand_to_rings(&block->expand->weights, tile, &w->width, ring, in, source);
         if (block->project) {
             convolve_rows(block, panel, ring, out, task->convolved + column, kiln_round_up(w->channels, KILN_PANEL));
         } else if (columns == KILN_PANEL) {

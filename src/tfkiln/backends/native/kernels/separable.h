@@ -1,7 +1,7 @@
 /* A two-dimensional depthwise convolution, together with the layers before and after it.
  *
- * The depthwise input is usually the largest tensor of such a block. Here it never exists whole: a few rows of one
- * panel of channels are made at a time, and used while they are in the nearest cache.
+ * The depthwise input is usually the largest tensor of such a block. Here it never exists whole: a few rows of a
+ * panel or two of channels are made at a time, and used while they are in the nearest cache.
  */
 #ifndef KILN_SEPARABLE_H
 #define KILN_SEPARABLE_H
@@ -11,7 +11,7 @@
 /* y = project(depthwise(expand(x))). The weights of `expand` and `project` are floats, in one group.
  *
  * Scratch, each part rounded up to 16 floats, where ring_rows = (step_rows - 1) * stride + the window's height:
- *   ring_rows * padded width * channels, or only 16 channels if one step covers the image;
+ *   ring_rows * padded width * channels, or at most 32 channels if one step covers the image;
  *   step_rows * output width * channels, or only 16 channels if there is no `project`;
  *   ring_rows * input width * depth + 16, if `expand` has a window. */
 typedef struct {

@@ -7,6 +7,11 @@
 /* Sums that stay in registers: `height` rows of `width` vectors, both of them constants wherever these are inlined. */
 typedef vfloat kiln_tile[KILN_TILE_ROWS + 1][KILN_TILE_VECTORS];
 
+/* Where a tile's vector `j` is in a row of panels that are `spacing` apart. */
+KILN_INLINE ptrdiff_t kiln_vector_in_panels(int j, ptrdiff_t spacing) {
+    return j / KILN_PANEL_VECTORS * spacing + j % KILN_PANEL_VECTORS * KILN_LANES;
+}
+
 /* Asks for the lines that a tile will end by reading or writing. Their stride is too wide for the hardware to guess. */
 KILN_INLINE void kiln_prefetch_tile(const int height, const float *lines, ptrdiff_t stride) {
     KILN_UNROLL
@@ -29,7 +34,7 @@ KILN_INLINE void kiln_start_tile(const int height, const int width, kiln_tile su
 /* Adds the addend, clamps if that is the activation, and stores. Other activations need more registers than are left.
  */
 KILN_INLINE void kiln_finish_tile(const int height, const int width, kiln_tile sums, const float *addend,
-                                  const kiln_activation *activation, float *to, ptrdiff_t stride) {
+                                  const kiln_activation *activation, float *to, ptrdiff_t stride, ptrdiff_t to_panel) {
     if (addend) {
         KILN_UNROLL
         for (int i = 0; i < height; i++, addend += stride) {
@@ -49,7 +54,7 @@ KILN_INLINE void kiln_finish_tile(const int height, const int width, kiln_tile s
         KILN_PIN(to);
         KILN_UNROLL
         for (int j = 0; j < width; j++)
-            vstore(to + j * KILN_LANES, sums[i][j]);
+            vstore(to + kiln_vector_in_panels(j, to_panel), sums[i][j]);
     }
 }
 
@@ -70,11 +75,6 @@ enum { KILN_HALF_TILE_VECTORS = KILN_TILE_VECTORS / 2 };
                                              ptrdiff_t step) {                                                         \
         function(__VA_ARGS__, KILN_HALF_TILE_VECTORS, p, first, end, step);                                            \
     }
-
-/* Where a tile's vector `j` is in the panels' first row. */
-KILN_INLINE ptrdiff_t kiln_vector_in_panels(int j, ptrdiff_t b_panel) {
-    return j / KILN_PANEL_VECTORS * b_panel + j % KILN_PANEL_VECTORS * KILN_LANES;
-}
 
 /* kiln_multiply_panel with other arithmetic. */
 KILN_API void kiln_multiply_panel_with(kiln_tile_loops loops, const kiln_panel_product *product);
@@ -137,7 +137,7 @@ KILN_INLINE void kiln_advance_rows(const int height, const float *a[], ptrdiff_t
 KILN_INLINE void kiln_leave_rows(const int height, const int width, const kiln_panel_product *p, ptrdiff_t row,
                                  kiln_tile sums) {
     const float *addend = p->addend ? p->addend + row * p->c_row : NULL;
-    kiln_finish_tile(height, width, sums, addend, &p->activation, p->c + row * p->c_row, p->c_row);
+    kiln_finish_tile(height, width, sums, addend, &p->activation, p->c + row * p->c_row, p->c_row, p->c_panel);
 }
 
 #endif

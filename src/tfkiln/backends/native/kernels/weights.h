@@ -20,8 +20,8 @@ typedef struct {
     kiln_activation activation;
 } kiln_weights;
 
-/* Enough for the widest tile of any target, since scratch is sized before the target is known. */
-enum { KILN_UNPACKED_COLUMNS = 2 * KILN_PANEL };
+/* In columns, on any target, since scratch is sized before the target is known. */
+enum { KILN_WIDEST_TILE = 2 * KILN_PANEL };
 
 /* c = activation(a weights + bias + addend), in some of the panels. `c` and `addend` point to the first of those. */
 typedef struct {
@@ -33,7 +33,7 @@ typedef struct {
     const float *addend; /* Laid out like c. Or NULL. */
     float *c;
     ptrdiff_t c_row;
-    float *unpacked;      /* Room for KILN_UNPACKED_COLUMNS of floats, unless the weights are floats. */
+    float *unpacked;      /* Room for KILN_WIDEST_TILE columns of floats, unless the weights are floats. */
     const void *upcoming; /* The panel that will be wanted after these. Or NULL. */
 } kiln_block_product;
 
@@ -80,6 +80,7 @@ KILN_INLINE kiln_panel_product kiln_product_in_panels(const kiln_block_product *
         .addend = p->addend ? p->addend + column : NULL,
         .c = p->c + column,
         .c_row = p->c_row,
+        .c_panel = KILN_PANEL,
         .activation = w->activation,
         .upcoming = panel + count == p->panels.end && p->upcoming ? p->upcoming : kiln_panel_at(w, panel + count),
         .upcoming_bytes = count * w->panel_bytes,

@@ -50,7 +50,7 @@ def select_best_column(plan: Plan, layer: Layer) -> bool:
         exact=plan.constant(exact),
         y=ops[-1].result,
     )
-    scratch = packing.UNPACKED_COLUMNS * layer.depth + _BLOCK_ROWS * (layer.depth + layer.columns)
+    scratch = packing.WIDEST_TILE * layer.depth + _BLOCK_ROWS * (layer.depth + layer.columns)
     plan.call("kiln_best_column", described, ops[-1].result, [*layer.ops, *ops], scratch)
     return True
 

@@ -66,7 +66,7 @@ def _usual(side: Dim) -> int:
 def _call_dense(plan: Plan, layer: Layer) -> None:
     packed = layer.pack_narrowly(plan)
     prepared = layer.block_rows * layer.depth + PANEL if layer.window or layer.gate else 0
-    unpacked = packing.UNPACKED_COLUMNS * layer.depth if packed.format != "KILN_FLOAT32" else 0
+    unpacked = packing.WIDEST_TILE * layer.depth if packed.format != "KILN_FLOAT32" else 0
     plan.call("kiln_dense", layer.describe(plan, packed), layer.result, layer.ops, prepared + unpacked)
 
 
@@ -221,7 +221,7 @@ def _call_separable(plan: Plan, expand: Layer | None, layer: Layer, project: Lay
     step_rows = _step_rows(height, across, padded, channels, project is not None)
     ring_rows = (step_rows - 1) * height.stride + height.span
     one_step = isinstance(height.out, int) and step_rows >= height.out
-    scratch = ring_rows * padded * (PANEL if one_step else channels)
+    scratch = ring_rows * padded * (min(packing.WIDEST_TILE, channels) if one_step else channels)
     scratch += step_rows * across * (channels if project else PANEL)
     scratch += ring_rows * _usual(width.size) * expand.depth + PANEL if expand and expand.window else 0
     block = struct(

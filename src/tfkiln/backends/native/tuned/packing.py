@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tfkiln.ir import Array
 
 PANEL = 16
-UNPACKED_COLUMNS = 2 * PANEL  # How many columns of narrow weights a kernel may widen at a time.
+WIDEST_TILE = 2 * PANEL  # In columns, on any target.
 _CACHE_LINE = 64
 _SMALLEST_TO_NARROW = 2**16  # Fewer weights than this stay in the cache, where widening them would only cost time.
 
