@@ -94,3 +94,31 @@ def test_each_write_happens_once_though_a_list_grows_or_a_check_fails(backend, t
     with pytest.raises(tfkiln.Error, match="over the limit"):
         run(turns=300, limit=7)
     assert run(turns=1, limit=1)["total"] == 308
+
+
+class Ledger(tf.Module):
+    """One loop sums a table's entries, and the next sets them while its list grows."""
+
+    def __init__(self):
+        self.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0)
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.int32)], autograph=False)
+    def audit(self, turns):
+        def read(i, total):
+            return i + 1, total + tf.reshape(self.table.lookup(tf.as_string(i)), [])
+
+        def write(i, seen):
+            self.table.insert(tf.as_string(i), tf.constant(1, tf.int64))
+            return i + 1, seen.write(i, i)
+
+        before = tf.while_loop(lambda i, _: i < turns, read, (0, tf.constant(0, tf.int64)))[1]
+        empty = tf.TensorArray(tf.int32, 0, dynamic_size=True, element_shape=[])
+        seen = tf.while_loop(lambda i, _: i * i < turns * turns, write, (0, empty))[1]
+        return {"before": before, "seen": seen.stack()}
+
+
+def test_a_loop_does_not_read_what_a_later_one_writes_though_a_list_grows(backend, tmp_path):
+    ledger = Ledger()
+    tf.saved_model.save(ledger, tmp_path, ledger.audit)
+    run = tfkiln.load(tmp_path).compile(backend)
+    assert [run(turns=300)["before"] for _ in range(2)] == [0, 300]

@@ -44,7 +44,7 @@ class XlaFunction:
         self._executable = lru_cache(SHAPES_KEPT)(self._compile)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
-        if not self._host.writers:
+        if not self._host.journalled:
             return self._attempt(arrays)
         with self._host.recorded(arrays):
             return self._attempt(arrays)

@@ -1,7 +1,8 @@
 """The calls that compiled loops and branches make to the host.
 
 A call of a function may be made again: with longer buffers, or in the interpreter to explain a failure. The host must
-not change a table twice for that, so the second attempt is given the answers that the first one got.
+neither change a table twice for that, nor show a loop what a later one has written. So if the function writes at all,
+the second attempt is given all the answers that the first one got.
 """
 
 from collections import deque
@@ -39,15 +40,16 @@ class HostCalls:
 
     def __init__(self, function: Function, host_kernel: Callable[[Op], Kernel]) -> None:
         self._host_kernel = host_kernel
-        writing = (op for op in function.walk() if op.name == HOST_CALL and op.attrs["writes"])
-        self.writers = {op.operands[0].index for op in writing}
-        """The arguments that are the addresses of calls that change a resource."""
+        calls = [op for op in function.walk() if op.name == HOST_CALL]
+        writes = any(op.attrs["writes"] for op in calls)
+        self.journalled = {op.operands[0].index for op in calls if writes}
+        """The arguments that are the addresses of calls whose answers are kept."""
         self._journals: dict[int, _Journal] = {}
 
     @contextmanager
     def recorded(self, arguments: Sequence[Array]) -> Iterator[None]:
         """Encloses all the attempts at one call of the function."""
-        addresses = [int(arguments[index]) for index in self.writers]
+        addresses = [int(arguments[index]) for index in self.journalled]
         self._journals.update({address: _Journal() for address in addresses})
         try:
             yield
@@ -56,13 +58,13 @@ class HostCalls:
                 del self._journals[address]
 
     def rewind(self, arguments: Sequence[Array]) -> None:
-        for index in self.writers:
+        for index in self.journalled:
             journal = self._journals[int(arguments[index])]
             journal.to_repeat = deque(journal.answers)
 
     def kernel(self, op: Op) -> Kernel:
         ask = self._host_kernel(op)
-        if not op.attrs["writes"]:
+        if not self.journalled:
             return ask
         return lambda *operands: self._journals[int(operands[0])].answer(ask, *operands)
 
