@@ -112,6 +112,22 @@ def test_a_list_grows_between_runs_of_an_inner_loop(path):
     assert ops.count("while") == 2
 
 
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_random_condition_is_drawn_once_a_turn(path, grows):
+    def program(b, x):
+        def proceed(i, _):
+            return (i < 100) & (b.emit("random", distribution="uniform", shape=(), dtype=F32) < 0.5)
+
+        def step(i, rows):
+            return [i + 1, core.dynamic_update_slice(core.grow(rows, i + 1) if grows else rows, x[None], [i])]
+
+        count, rows = core.while_loop(b, proceed, step, [b.constant(0, I32), b.zeros((0 if grows else 100, 2), F32)])
+        return rows[: b.dim(count)]
+
+    write_tflite(module_of(program, np.float32([1, 2]), open_axes=False), path)
+    assert operators(path).count("random_uniform") == 1
+
+
 def test_branches_that_give_sizes_duplicates_and_other_shapes(path):
     def program(b, x, flag):
         size = lambda: b.from_dims(x.shape[0])  # noqa: E731

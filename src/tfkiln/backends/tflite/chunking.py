@@ -33,9 +33,14 @@ def mark_safe_reads(function: Function) -> None:
             op.attrs["in_range"] = all(is_in_range(start, x.type.shape[axis] - size) for start, axis, size in windows)
 
 
+def can_test_twice(loop: Op) -> bool:
+    """Nested loops test the condition twice where a run begins or ends, so it must give the same answer each time."""
+    return not any(op.name in ("core.random", "tfl.custom") for op in loop.blocks[0].walk())
+
+
 def run_in_chunks(function: Function) -> None:
     for loop in [op for op in function.body.walk_inner_first() if op.name == "core.while" and not op.binds]:
-        if counted := counted_loop(loop):
+        if can_test_twice(loop) and (counted := counted_loop(loop)):
             writes = {slot: write for slot in range(len(loop.results)) if (write := _row_write(counted, slot))}
             if writes:
                 _nest(Builder(function, before=loop), counted, writes)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from tfkiln import core
+from tfkiln.backends.tflite.chunking import can_test_twice
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Block, Function, Op
 from tfkiln.ir.cloning import Cloner
@@ -17,7 +18,7 @@ def grow_between_runs(function: Function) -> None:
         body = loop.blocks[1]
         grows = [op for op in body if op.name == "core.grow" and op.operands[0].owner is body]
         recipes = {op: recipe for op in grows if op.operands[0].sole_user and (recipe := _recipe(op)) is not None}
-        if recipes:
+        if recipes and can_test_twice(loop):
             _nest(Builder(function, before=loop), loop, recipes)
 
 
