@@ -77,6 +77,14 @@ def test_tables_of_strings(tmp_path, path):
     assert results["score"].tolist() == [1.5, -1] and results["name"].tolist() == ["déf".encode(), b"?"]
 
 
+def test_a_table_of_numbers_with_a_repeated_key_is_refused(tmp_path, path):
+    root, contents = tf.Module(), (np.int64([1, 1, 2]), np.int64([5, 5, 6]))
+    root.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(*contents), -1)
+    model = saved(tmp_path, root, serving_default=(lambda key: root.table[key], tf.TensorSpec([None], tf.int64, "key")))
+    with pytest.raises(tfkiln.Error, match="no TFLite builtin"):
+        model.convert(path)
+
+
 @pytest.mark.parametrize(
     ("units", "masked", "forced", "fused"),
     [

@@ -22,7 +22,9 @@ def convert_tables(module: Module) -> None:
         if [op.name for op in fills] != ["tf.LookupTableImportV2"]:
             continue
         keys, values = (operand.constant for operand in fills[0].operands[1:])
-        if keys is not None and values is not None and all(op.operands[1].type.dims is not None for _, op in pairs):
+        if keys is None or values is None or not (keys.dtype.hasobject or values.dtype.hasobject):
+            continue
+        if all(op.operands[1].type.dims is not None for _, op in pairs):
             for function, op in pairs:
                 _convert(Builder(function, before=op), op, number, keys, values)
 
