@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from tfkiln.backends.tflite.vocabulary import EFFECTS
+from tfkiln.formats.table import varint
 from tfkiln.ir import Op, Value
 
 _METADATA_VERSION = 1
@@ -24,10 +25,4 @@ def encode_edges(subgraphs: list[list[tuple[int, int]]]) -> bytes:
     numbers = [_METADATA_VERSION, len(subgraphs)]
     for edges in subgraphs:
         numbers += [len(edges), *(2 * position for edge in edges for position in edge)]
-    encoded = bytearray()
-    for number in numbers:
-        while number >= 0x80:
-            encoded.append(number & 0x7F | 0x80)
-            number >>= 7
-        encoded.append(number)
-    return bytes(encoded)
+    return b"".join(map(varint, numbers))

@@ -7,7 +7,7 @@ come from those stay static, which is what lets it plan their memory and prepare
 from collections.abc import Callable, Iterable
 from functools import reduce
 
-from tfkiln.backends.tflite.vocabulary import indices, tfl, vector
+from tfkiln.backends.tflite.vocabulary import UNFUSED, indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, DType, Shape, Symbolic, TensorType, Value
 from tfkiln.ir.dims import Atom
@@ -89,7 +89,7 @@ class Sizes:
                 *([coefficient] if coefficient != 1 or not atoms else []),
             ]
             terms.append(reduce(_multiply, map(self._scalar, factors)))
-        return reduce(lambda x, y: tfl("add", _SCALAR, x, y, fused_activation_function="NONE"), terms)
+        return reduce(lambda x, y: tfl("add", _SCALAR, x, y, **UNFUSED), terms)
 
     def _read(self, value: Value, axis: int) -> Tensor:
         bounds = (vector(self.b, [bound]) for bound in (axis, axis + 1, 1))
@@ -108,4 +108,4 @@ class Sizes:
 
 
 def _multiply(x: Tensor, y: Tensor) -> Tensor:
-    return tfl("mul", _SCALAR, x, y, fused_activation_function="NONE")
+    return tfl("mul", _SCALAR, x, y, **UNFUSED)

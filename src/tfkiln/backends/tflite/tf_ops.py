@@ -7,10 +7,9 @@ import numpy as np
 
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import MOVABLE
-from tfkiln.backends.tflite.lowerings.elementwise import UNFUSED
 from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK
 from tfkiln.backends.tflite.options import Options
-from tfkiln.backends.tflite.vocabulary import indices, tfl, vector
+from tfkiln.backends.tflite.vocabulary import UNFUSED, indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import DType, Function, Module, Op, PartialShape, TensorType
 from tfkiln.ir.dependencies import functions_named

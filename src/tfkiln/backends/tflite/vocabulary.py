@@ -15,6 +15,8 @@ from tfkiln.ir.dtypes import I32, opaque_dtype
 from tfkiln.ir.specs import register_spec
 
 NONE = BareType(opaque_dtype("none"))
+UNFUSED = {"fused_activation_function": "NONE"}
+"""The options of an op that could apply an activation, and applies none."""
 
 EFFECTS = (
     "assign_variable",

@@ -5,12 +5,10 @@ from typing import Any
 
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, lowers
-from tfkiln.backends.tflite.vocabulary import tfl
+from tfkiln.backends.tflite.vocabulary import UNFUSED, tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import DType, TensorType
 from tfkiln.ir.dtypes import BF16, BOOL, C64, C128, F16, F32, I4, I32, I64, STRING, U4, U64
-
-UNFUSED = {"fused_activation_function": "NONE"}
 
 _BROADCASTS_FIVE_AXES = ("add", "sub", "mul", "div", "maximum", "minimum", "select_v2")
 

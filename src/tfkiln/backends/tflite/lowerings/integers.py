@@ -2,8 +2,8 @@
 
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import INTEGER, NUMBER, lowers
-from tfkiln.backends.tflite.lowerings.elementwise import UNFUSED, elementwise
-from tfkiln.backends.tflite.vocabulary import tfl
+from tfkiln.backends.tflite.lowerings.elementwise import elementwise
+from tfkiln.backends.tflite.vocabulary import UNFUSED, tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import TensorType
 from tfkiln.ir.dtypes import BOOL, F32, I32, I64, U32

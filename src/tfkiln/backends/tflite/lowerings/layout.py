@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import MOVABLE, lowers
-from tfkiln.backends.tflite.vocabulary import tfl, vector
+from tfkiln.backends.tflite.vocabulary import UNFUSED, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, Op, Shape, TensorType
 from tfkiln.ir.dims import ceil_div, product
@@ -94,7 +94,7 @@ def _reverse(b: Builder, out: TensorType, x: Tensor, axes: Sequence[int]) -> Ten
 
 @lowers("concat", moves=True)
 def _concat(_: Builder, out: TensorType, *parts: Tensor, axis: int) -> Tensor:
-    return tfl("concatenation", out, *parts, axis=axis, fused_activation_function="NONE")
+    return tfl("concatenation", out, *parts, axis=axis, **UNFUSED)
 
 
 @lowers("pad", dtypes=[dtype for dtype in MOVABLE if dtype.bits >= 32], moves=True)

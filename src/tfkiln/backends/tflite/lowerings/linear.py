@@ -8,9 +8,8 @@ import numpy as np
 
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, lowers
-from tfkiln.backends.tflite.lowerings.elementwise import UNFUSED
 from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK
-from tfkiln.backends.tflite.vocabulary import no_value, tfl, vector
+from tfkiln.backends.tflite.vocabulary import UNFUSED, no_value, tfl, vector
 from tfkiln.core import Builder, Tensor, windows
 from tfkiln.ir import Dim, Op, TensorType
 from tfkiln.ir.dims import product
