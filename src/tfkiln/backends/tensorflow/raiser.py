@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,11 @@ Spelling: TypeAlias = Callable[..., Any]
 
 SPELLINGS: dict[str, Spelling] = {}
 
+_S = TypeVar("_S", bound=Spelling)
 
-def spells(*kinds: str) -> Callable[[Spelling], Spelling]:
-    def register(spelling: Spelling) -> Spelling:
+
+def spells(*kinds: str) -> Callable[[_S], _S]:
+    def register(spelling: _S) -> _S:
         SPELLINGS.update({f"core.{kind}": spelling for kind in kinds})
         return spelling
 

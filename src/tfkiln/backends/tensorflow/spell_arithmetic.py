@@ -57,7 +57,7 @@ def _plain(r: Raiser, op: Op, *operands: Value) -> Value:
     return r(_PLAIN[op.kind], *operands, gives=op.result.type.dtype)
 
 
-@spells(*_BY_DTYPE)
+@spells("mul", "not", "and", "or", "xor")
 def _by_dtype(r: Raiser, op: Op, *operands: Value) -> Value:
     return r(_BY_DTYPE[op.kind][op.result.type.dtype == BOOL], *operands)
 
@@ -72,14 +72,14 @@ def _add(r: Raiser, op: Op, x: Value, y: Value) -> Value:
         is_linear = product.producer("core.conv", "core.matmul") and product.type.dtype.is_float
         if is_linear and bias.type.shape == product.type.shape[-1:]:
             return r("BiasAdd", *raised)
-    return _by_dtype(r, op, x, y)  # type: ignore[no-any-return]
+    return _by_dtype(r, op, x, y)
 
 
 @spells("max")
 def _max(r: Raiser, op: Op, x: Value, y: Value) -> Value:
     if x.type.dtype.is_float and (_is_scalar(y, 0) or _is_scalar(x, 0)):
         return r("Relu", x if _is_scalar(y, 0) else y)
-    return _by_dtype(r, op, x, y)  # type: ignore[no-any-return]
+    return _by_dtype(r, op, x, y)
 
 
 @spells("min")
@@ -87,7 +87,7 @@ def _min(r: Raiser, op: Op, x: Value, y: Value) -> Value:
     for rectified, limit in ((x, y), (y, x)):
         if (relu := rectified.producer("tf.Relu")) and _is_scalar(limit, 6):
             return r("Relu6", *relu.operands)
-    return _by_dtype(r, op, x, y)  # type: ignore[no-any-return]
+    return _by_dtype(r, op, x, y)
 
 
 @spells("less", "less_equal")
