@@ -65,7 +65,7 @@ class Devices:
 
     def __init__(self, replicas: int = 1) -> None:
         self._mesh = None if replicas == 1 else _mesh(replicas)
-        self._placed: dict[Any, tuple[Array, Any]] = {}
+        self._placed: dict[Any, Any] = {}
         self.are_cpus = bool(jax.default_backend() == "cpu")
         self.can_call_host = self.are_cpus and self._mesh is None
 
@@ -74,9 +74,8 @@ class Devices:
         key = attribute_key(array)
         if key not in self._placed:
             with jax.enable_x64(True):
-                placed = _spread(array, self._sharding()) if self._mesh else jax.device_put(array)
-            self._placed[key] = array, placed  # The key is an address, so the array must live on.
-        return self._placed[key][1]
+                self._placed[key] = _spread(array, self._sharding()) if self._mesh else jax.device_put(array)
+        return self._placed[key]
 
     def compile(
         self,

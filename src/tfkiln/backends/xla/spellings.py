@@ -235,9 +235,8 @@ def _argsort(w: Writer, type: TensorType, x: Ref) -> Ref:
 
     axis, scalars = len(x.shape) - 1, [TensorType(dtype, ()) for dtype in (x.dtype, x.dtype, I32, I32)]
     operands, comparator = [x, w.iota(x.shape, axis)], w.region(scalars, comes_first)
-    return w.op_with_results("sort", operands, [x.type, type], comparator, dimension=f"{axis} : i64", is_stable="true")[
-        1
-    ]
+    attrs = {"dimension": f"{axis} : i64", "is_stable": "true"}
+    return w.op_with_results("sort", operands, [x.type, type], comparator, **attrs)[1]
 
 
 @spells("largest")

@@ -74,7 +74,7 @@ def place(op: Op, target: Target, varying: set[str], in_loop: bool) -> Placement
 
 
 def is_heavy(op: Op) -> bool:
-    return any(inner.kind.removeprefix("quantised_") in _HEAVY for inner in op.walk())
+    return any(inner.kind in _HEAVY for inner in op.walk())
 
 
 def own_obstacle(op: Op, target: Target) -> str | None:

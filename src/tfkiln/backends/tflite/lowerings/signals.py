@@ -40,10 +40,10 @@ def _random(b: Builder, out: TensorType, distribution: str, shape: Shape, dtype:
         return core.reshape(tfl(kind, TensorType(F32, (count,)), vector(b, [count]), seed=0, seed2=0), shape)
 
     count = product(shape)
-    if distribution == "uniform":  # Rounding to a narrower type must not give 1.
-        return (draw("random_uniform") if dtype.bits >= 32 else core.floor(draw("random_uniform") * 256) / 256).astype(
-            dtype
-        )
+    if distribution == "uniform":
+        values = draw("random_uniform")
+        # Rounding to a narrower type must not give 1.
+        return (values if dtype.bits >= 32 else core.floor(values * 256) / 256).astype(dtype)
     values = draw("random_standard_normal")
     if distribution == "truncated_normal":
         for _ in range(_REDRAWS):
