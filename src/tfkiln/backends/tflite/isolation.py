@@ -1,6 +1,6 @@
 """Makes each region fit to be a subgraph: what it uses from outside is passed in, and its sizes are computed.
 
-This is the last pass. What LiteRT's WHILE and IF need of their subgraphs' outputs is seen to here as well.
+What LiteRT's WHILE and IF need of their subgraphs' outputs is seen to here as well.
 """
 
 from tfkiln.backends.tflite.sizes import Sizes
