@@ -1,5 +1,8 @@
 """Loading, compiling and feeding."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -101,6 +104,20 @@ def test_a_user_can_lower_an_op_of_their_own(tmp_path):
         node { name: "y" op: "MyCube" input: "x" attr { key: "scale" value { f: 2 } } }
     """)
     assert tfkiln.load(tmp_path / "graph.pbtxt").compile("reference")({"x:0": [3]})["y:0"].tolist() == [54]
+
+
+def test_a_users_lowering_outlasts_the_import_of_the_built_in_one(tmp_path):
+    (tmp_path / "graph.pbtxt").write_text("""
+        node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
+        node { name: "y" op: "Square" input: "x" attr { key: "T" value { type: DT_FLOAT } } }
+    """)
+    script = """
+import tfkiln
+tfkiln.lowers("Square")(lambda b, x: x + 1)
+import tfkiln.differentiation
+assert tfkiln.load("graph.pbtxt").compile("reference")({"x:0": [3]})["y:0"].tolist() == [4]
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 @pytest.fixture

@@ -28,6 +28,10 @@ class Lowering:
         results = self.function(b, *(operands[group] for group in vocabulary.operand_groups(op)), **keywords)
         return [results] if isinstance(results, Tensor | Compound) else list(results or ())
 
+    @property
+    def is_built_in(self) -> bool:
+        return str(self.function.__module__).startswith("tfkiln.")
+
     @cached_property
     def takes_lists(self) -> bool:
         hints = get_type_hints(self.function)
@@ -47,7 +51,11 @@ def lowers(*kinds: str) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         code = function.__code__
         keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-        _LOWERINGS.update(dict.fromkeys(kinds, Lowering(function, keywords)))
+        lowering = Lowering(function, keywords)
+        for kind in kinds:
+            # The built-in modules are imported late, and must not displace what a user has registered by then.
+            if not lowering.is_built_in or kind not in _LOWERINGS or _LOWERINGS[kind].is_built_in:
+                _LOWERINGS[kind] = lowering
         return function
 
     return register
@@ -67,15 +75,13 @@ def lowering_of(kind: str, operands: Sequence[Lowered]) -> Lowering | None:
 
 @cache
 def all_lowerings() -> dict[str, Lowering]:
-    added_by_user = dict(_LOWERINGS)
     for module in pkgutil.walk_packages(lowerings.__path__, f"{lowerings.__name__}."):
         importlib.import_module(module.name)
-    _LOWERINGS.update(added_by_user)
     return _LOWERINGS
 
 
 def has_user_lowerings() -> bool:
-    return any(not lowering.function.__module__.startswith("tfkiln.") for lowering in _LOWERINGS.values())
+    return not all(lowering.is_built_in for lowering in _LOWERINGS.values())
 
 
 def plain(attribute: Any) -> Any:
