@@ -96,3 +96,16 @@ def test_embedding_ops_are_refused_by_name(tmp_path):
 
 def test_a_batching_call_is_a_plain_call(on_host):
     agrees(tf.nondifferentiable_batch_function(1, 8, 1)(lambda x: tf.tanh(x) * 2), SHARDS, shapes=["open"])
+
+
+def test_a_sum_of_one_value_over_replicas_is_not_hoisted():
+    text = """
+    func.func @main(%x: tensor<2xf32>, %groups: tensor<1x2xi32>) -> (tensor<2xf32>, tensor<2xf32>) {
+      %0:2 = tf_device.replicate {n = 2 : i32} {
+        %1 = "tf.XlaAllReduce"(%x, %groups) {mode = "CrossReplica", reduce_op = "Add"}
+          : (tensor<2xf32>, tensor<1x2xi32>) -> tensor<2xf32>
+        tf_device.return %1 : tensor<2xf32>
+      }
+      func.return %0#0, %0#1 : tensor<2xf32>, tensor<2xf32>
+    }"""
+    assert tfkiln.opt(text, ["-tf-replicate-invariant-op-hoisting"]) == tfkiln.opt(text, [])

@@ -16,7 +16,7 @@ from tfkiln.tf.emitter import Emitter, types_of
 from tfkiln.tf.passes.devices import replica_input
 
 _CLUSTER_MARKS = ("_tpu_replicate", "_replication_info")
-_COLLECTIVES = ("CrossReplicaSum", "XlaAllReduce", "AllToAll", "CollectivePermute", "XlaReplicaId")
+COLLECTIVES = ("CrossReplicaSum", "XlaAllReduce", "AllToAll", "CollectivePermute", "XlaReplicaId")
 _REDUCERS = {"Add": "AddV2", "Mean": "AddV2", "Mul": "Mul", "Min": "Minimum", "Max": "Maximum"}
 
 
@@ -95,11 +95,11 @@ class _Replicas:
 
     def copy(self, op: Op, emit: Emitter) -> None:
         operands = list(map(self.versions, op.operands))
-        if op.kind in _COLLECTIVES:
+        if op.kind in COLLECTIVES:
             results = [self._exchange(op, emit)]
         elif op.role is Role.CALL and self._interacts(op):
             results = self.run(self.module.functions[op.attrs[op.spec.callee].name].body, operands, emit)
-        elif op.role in (Role.LOOP, Role.BRANCH) and any(inner.kind in _COLLECTIVES for inner in self._reach(op)):
+        elif op.role in (Role.LOOP, Role.BRANCH) and any(inner.kind in COLLECTIVES for inner in self._reach(op)):
             results = self._shared_control_flow(op, operands, emit)
         else:
             writes_shared = not op.results and any(_is_shared_handle(versions) for versions in operands)
@@ -120,7 +120,7 @@ class _Replicas:
         return ops
 
     def _interacts(self, op: Op) -> bool:
-        return any(inner.kind in _COLLECTIVES or inner.kind.startswith("Assign") for inner in self._reach(op))
+        return any(inner.kind in COLLECTIVES or inner.kind.startswith("Assign") for inner in self._reach(op))
 
     def _shared_control_flow(self, op: Op, operands: list[list[Value]], emit: Emitter) -> list[list[Value]]:
         """Replicas that exchange values must take the same path, so the first one decides for all."""

@@ -6,14 +6,9 @@ from tfkiln.ir.dtypes import RESOURCE
 from tfkiln.ir.specs import OPAQUE
 from tfkiln.tf.emitter import Emitter
 from tfkiln.tf.passes.devices import ancestors, device_of, is_cpu, replica_input, replicate_of
+from tfkiln.tf.passes.replicas import COLLECTIVES
 
-_DIFFER_BY_REPLICA = (
-    "_TPUDeviceOrdinalPlaceholder",
-    "XlaReplicaId",
-    "CrossReplicaSum",
-    "AllToAll",
-    "CollectivePermute",
-)
+_DIFFER_BY_REPLICA = (*COLLECTIVES, "_TPUDeviceOrdinalPlaceholder")
 
 
 def hoist_replicate_invariants(module: Module) -> None:
