@@ -62,6 +62,15 @@ def test_tables_from_assets(tmp_path):
         tfkiln.load(moved).compile("reference")
 
 
+@pytest.mark.parametrize("dtype", [tf.int32, tf.int64], ids=["int32", "int64"])
+def test_the_offset_of_a_column_of_ids(dtype, tmp_path):
+    source = tmp_path / "vocabulary.txt"
+    source.write_text("oak\t5\nelm\t7\n")
+    table = lookup.StaticHashTable(lookup.TextFileInitializer(source, tf.string, 0, dtype, 1, value_index_offset=2), -1)
+    model = saved(tmp_path / "model", table, serving_default=(table.lookup, tf.string))
+    assert_close(model.compile("reference")(x=WORDS)["y"], table.lookup(tf.constant(WORDS)))
+
+
 TABLES = {
     "scalars": lambda: lookup.experimental.MutableHashTable(tf.string, tf.int64, -1),
     "vectors": lambda: lookup.experimental.MutableHashTable(tf.string, tf.int64, [-1, -2]),

@@ -11,6 +11,7 @@ import numpy as np
 from tfkiln.core import Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, DType, Op, PartialShape, Shape
+from tfkiln.ir.dtypes import I32
 from tfkiln.tf.host_ops.arrays import objects, zeros
 from tfkiln.tf.host_ops.environment import Environment, Files
 from tfkiln.tf.host_ops.formatting import parse_number
@@ -208,7 +209,9 @@ def read_vocabulary(files: Files, name: bytes, attrs: dict[str, Any], dtypes: Se
                 raise InvalidError(f"line {short[0]} of {file.name} has no column {index}")
             fields = [row[index] for row in rows]
         if dtype.is_numeric:
-            return np.array([parse_number(field, dtype) for field in fields], dtype.numpy)
+            offset = attrs["offset"] if dtype == I32 else 0  # TensorFlow adds it to no column of another type.
+            numbers = np.array([parse_number(field, dtype) for field in fields], dtype.numpy)
+            return numbers + offset if offset else numbers
         return objects(fields)
 
     return list(map(column, (attrs["key_index"], attrs["value_index"]), dtypes))
