@@ -21,6 +21,8 @@ PIPELINES = {
     "zip": lambda d, _: Dataset.zip(d.repeat(), d.enumerate().repeat(2)).map(lambda a, b: a * b[0] + b[1]),
     "take and skip": lambda d, _: d.repeat().skip(2).take(9).concatenate(d.skip(-1)).concatenate(d.shard(3, 1)),
     "batch": lambda d, _: d.batch(3).concatenate(d.batch(2, drop_remainder=True).map(lambda v: v[::-1])).unbatch(),
+    "whole batches": lambda d, _: d.batch(2, drop_remainder=True).unbatch(),
+    "endless batches": lambda d, _: d.batch(3).repeat().unbatch().take(9),
     "padded batch": lambda d, _: d.map(tf.range).padded_batch(3, padding_values=np.int64(-1)),
     "ragged batch": lambda d, _: d.map(tf.range).ragged_batch(3).map(lambda r: r.to_tensor(9)),
     "sparse batch": lambda d, _: d.map(lambda v: tf.sparse.from_dense([v, 1])).batch(4).map(tf.sparse.to_dense),

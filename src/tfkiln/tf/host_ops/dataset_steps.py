@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.errors import InvalidError, UnsupportedError
-from tfkiln.ir import Array, SymbolRef
+from tfkiln.ir import Array, Op, SymbolRef
 from tfkiln.tf.host_ops.arrays import held, padded_stack
 from tfkiln.tf.host_ops.datasets import INFINITE, UNKNOWN, Dataset, Element, closure, dataset_op, listed, slices_of
 from tfkiln.tf.host_ops.environment import Environment
@@ -232,8 +232,13 @@ def padded(source: Array, size: Array, shapes: Element, fills: Element, *drop: A
 
 
 @dataset_op("UnbatchDataset")
-def unbatched(source: Array) -> Dataset:
-    return _step(source, lambda elements: itertools.chain.from_iterable(map(slices_of, elements)))
+def unbatched(source: Array, *, op: Op) -> Dataset:
+    """The size is known only where the step before declares how many rows a batch has."""
+    before = op.operands[0].op
+    shapes = before.attrs.get("output_shapes", ()) if before and len(before.results) == 1 else ()
+    rows = next((shape.dims[0] for shape in shapes if shape.dims and isinstance(shape.dims[0], int)), 0)
+    size = _resized(source, lambda count: count * rows if rows else UNKNOWN)
+    return _step(source, lambda elements: itertools.chain.from_iterable(map(slices_of, elements)), size)
 
 
 @dataset_op("WindowDataset")
