@@ -154,7 +154,11 @@ def of_known_size(source: Array, size: Array) -> Dataset:
     return _step(source, counted, expected)
 
 
-def repeat(dataset: Dataset, count: int) -> Dataset:
+@dataset_op("RepeatDataset")
+def repeated(source: Array, times: Array) -> Dataset:
+    dataset: Dataset = source.item()
+    count = int(times)
+
     def elements() -> Iterator[Element]:
         for _ in itertools.count() if count < 0 else range(count):
             element = None
@@ -166,11 +170,6 @@ def repeat(dataset: Dataset, count: int) -> Dataset:
     if count == 0 or dataset.size == 0:
         return listed([])
     return Dataset(elements, INFINITE if count < 0 else dataset.size * (count if dataset.size > 0 else 1))
-
-
-@dataset_op("RepeatDataset")
-def repeated(source: Array, count: Array) -> Dataset:
-    return repeat(source.item(), int(count))
 
 
 @dataset_op("TakeDataset")

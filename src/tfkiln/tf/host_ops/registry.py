@@ -11,7 +11,7 @@ import numpy as np
 
 from tfkiln.core import Tensor
 from tfkiln.errors import InvalidError
-from tfkiln.ir import OPEN, Array, Dim, Op, Shape
+from tfkiln.ir import Array, Dim, Op, Shape
 from tfkiln.ir.dims import symbol
 from tfkiln.tf import host_ops, vocabulary
 from tfkiln.tf.host_ops.environment import Environment
@@ -85,16 +85,16 @@ def _keywords(function: Callable[..., Any]) -> tuple[str, ...]:
 
 def _bind(function: Callable[..., Any], op: Op, host: Environment | None) -> Callable[..., Any]:
     attrs = vocabulary.attributes(op) | {"op": op, "host": host}
-    bound = partial(function, **{name: as_bytes(attrs[name]) for name in _keywords(function) if name in attrs})
+    bound = partial(function, **{name: _as_bytes(attrs[name]) for name in _keywords(function) if name in attrs})
     groups = vocabulary.operand_groups(op)
     if all(isinstance(group, int) for group in groups):
         return bound
     return lambda *operands: bound(*[operands[group] for group in groups])
 
 
-def as_bytes(attribute: Any) -> Any:
+def _as_bytes(attribute: Any) -> Any:
     if isinstance(attribute, tuple):
-        return tuple(map(as_bytes, attribute))
+        return tuple(map(_as_bytes, attribute))
     return attribute.encode(errors="surrogateescape") if isinstance(attribute, str) else attribute
 
 
@@ -120,10 +120,6 @@ def sparse(sizes: Shape, name: object = "") -> list[Any]:
 
 def scalar(*_: Any) -> Shape:
     return ()
-
-
-def vector(*_: Any) -> Shape:
-    return (OPEN,)
 
 
 def like_first(x: Tensor, *_: Any) -> Shape:

@@ -8,16 +8,11 @@ from typing import Any
 import numpy as np
 
 from tfkiln import core
-from tfkiln.core import Builder, Lowered, Tensor
+from tfkiln.core import Builder, Tensor
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Op
 from tfkiln.ir.dtypes import I32, STRING
 from tfkiln.tf.lowering import lowers
-
-
-@lowers("XlaSharding")
-def annotation(b: Builder, x: Lowered) -> Lowered:
-    return x
 
 
 @lowers("TPUCompilationResult")
