@@ -49,9 +49,7 @@ def lowers(*kinds: str) -> Callable[[_F], _F]:
     """
 
     def register(function: _F) -> _F:
-        code = function.__code__
-        keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-        lowering = Lowering(function, keywords)
+        lowering = Lowering(function, keywords_of(function))
         for kind in kinds:
             # The built-in modules are imported late, and must not displace what a user has registered by then.
             if not lowering.is_built_in or kind not in _LOWERINGS or _LOWERINGS[kind].is_built_in:
@@ -59,6 +57,12 @@ def lowers(*kinds: str) -> Callable[[_F], _F]:
         return function
 
     return register
+
+
+def keywords_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of its keyword-only parameters."""
+    code = function.__code__
+    return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 
 
 def lowers_lists(kind: str) -> Callable[[_F], _F]:

@@ -18,14 +18,8 @@ from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import BOOL
 from tfkiln.tf.lowering import all_lowerings, keep
 from tfkiln.tf.validation import signature_fault
+from tfkiln.tf.vocabulary import WRAPPERS
 
-WRAPPERS = (
-    "tf_device.launch",
-    "tf_device.cluster",
-    "tf_device.parallel_execute",
-    "tf_executor.graph",
-    "tf_executor.island",
-)
 _CALLS = ("tf_device.cluster_func", "tf_device.launch_func")
 _ANYTHING = Op("shadow.anything")
 

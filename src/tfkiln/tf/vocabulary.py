@@ -11,6 +11,15 @@ from tfkiln.ir.dtypes import dtype_from_tf
 from tfkiln.ir.specs import register_vocabulary
 from tfkiln.tf.attr_values import from_proto
 
+WRAPPERS = (
+    "tf_device.launch",
+    "tf_device.cluster",
+    "tf_device.parallel_execute",
+    "tf_executor.graph",
+    "tf_executor.island",
+)
+"""The ops that only say where or when their bodies run."""
+
 _IDENTITY = OpSpec(pure=True, role=Role.IDENTITY)
 _CALL = OpSpec(pure=True, role=Role.CALL, callee="f")
 _BRANCH = OpSpec(pure=True, role=Role.BRANCH)

@@ -9,9 +9,10 @@ from tfkiln import core
 from tfkiln.core import Builder, Lowered, NotConstantError, Tensor
 from tfkiln.errors import BlockedError, Blocker, InvalidError, UnsupportedError, did_you_mean
 from tfkiln.ir import OPEN, Block, Function, Op, Region, Role, TensorType, UnrankedError, Value
-from tfkiln.ir.dtypes import BOOL, STRING, VARIANT
+from tfkiln.ir.dtypes import BOOL, VARIANT
 from tfkiln.tf import vocabulary
 from tfkiln.tf.lowering import Lowering, all_lowerings, keep, lowering_of, plain
+from tfkiln.tf.lowerings.casts import truth
 
 
 def lower_function(
@@ -151,14 +152,11 @@ def _scalar(x: Tensor) -> Tensor:
 
 
 def _truth(x: Lowered) -> Tensor:
-    """TensorFlow's rule: a scalar is true unless it is zero or empty; anything else is true if it has elements."""
     assert isinstance(x, Tensor)
     b = x.builder
     if x.type.dims is None:
         return b.insert("tf.ToBool", [x], [TensorType(BOOL, ())], {"T": x.dtype})[0]
-    if x.rank:
-        return b.from_dims(x.size) > 0
-    return x if x.dtype == BOOL else core.not_equal(x, b.constant(b"" if x.dtype == STRING else 0, x.dtype))
+    return truth(b, x)
 
 
 def _hinted_types(op: Op) -> list[TensorType]:

@@ -15,6 +15,7 @@ from tfkiln.ir import Array, Dim, Op, Shape
 from tfkiln.ir.dims import symbol
 from tfkiln.tf import host_ops, vocabulary
 from tfkiln.tf.host_ops.environment import Environment
+from tfkiln.tf.lowering import keywords_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -26,7 +27,7 @@ class HostOp:
 
     @property
     def needs_host(self) -> bool:
-        return "host" in _keywords(self.function)
+        return "host" in keywords_of(self.function)
 
     def result_shapes(self, op: Op, operands: Sequence[Tensor]) -> list[Any]:
         assert self.shapes is not None
@@ -78,14 +79,9 @@ def all_host_ops() -> dict[str, HostOp]:
     return _HOST_OPS
 
 
-def _keywords(function: Callable[..., Any]) -> tuple[str, ...]:
-    code = function.__code__
-    return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-
-
 def _bind(function: Callable[..., Any], op: Op, host: Environment | None) -> Callable[..., Any]:
     attrs = vocabulary.attributes(op) | {"op": op, "host": host}
-    bound = partial(function, **{name: _as_bytes(attrs[name]) for name in _keywords(function) if name in attrs})
+    bound = partial(function, **{name: _as_bytes(attrs[name]) for name in keywords_of(function) if name in attrs})
     groups = vocabulary.operand_groups(op)
     if all(isinstance(group, int) for group in groups):
         return bound

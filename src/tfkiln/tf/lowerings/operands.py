@@ -49,6 +49,12 @@ def static_ints(x: Tensor) -> list[int]:
     return [int(entry) for entry in x.builder.static(core.flatten(x))]
 
 
+def distinct_axes(x: Tensor, axes: Tensor) -> list[int]:
+    listed = [core.normal_axis(axis, x.rank) for axis in static_ints(axes)]
+    expect(len(set(listed)) == len(listed), f"an axis is repeated in {listed}")
+    return listed
+
+
 def fixed(dim: Dim) -> int:
     """A size that the lowering has to loop over, or to choose by."""
     if isinstance(dim, Symbolic):

@@ -9,7 +9,7 @@ from tfkiln.ir import DType, Op, Shape
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import BOOL, F64, I32, I64, U64
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.operands import expect, positions, ranked, static_int, static_ints, widened
+from tfkiln.tf.lowerings.operands import distinct_axes, positions, ranked, static_int, widened
 
 _REDUCTIONS: dict[str, Reduction] = {
     "Sum": "sum",
@@ -21,18 +21,12 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _axes(x: Tensor, axes: Tensor) -> list[int]:
-    listed = [core.normal_axis(axis, x.rank) for axis in static_ints(axes)]
-    expect(len(set(listed)) == len(listed), f"an axis is repeated in {listed}")
-    return listed
-
-
 @lowers(*_REDUCTIONS)
 def reduce(b: Builder, x: Tensor, axes: Tensor, *, keep_dims: bool, op: Op) -> Tensor:
     user = op.result.sole_user
     if op.kind == "Sum" and (keep_dims or (user and user.kind == "Reshape")) and (shape := _shape_with_ones_at(axes)):
         return core.summed_to(ranked(x, len(shape), "the gradient"), shape)
-    return core.reduce(x, _REDUCTIONS[op.kind], _axes(x, axes), keep_dims)
+    return core.reduce(x, _REDUCTIONS[op.kind], distinct_axes(x, axes), keep_dims)
 
 
 def _shape_with_ones_at(axes: Tensor) -> Shape | None:
@@ -49,7 +43,7 @@ def _shape_with_ones_at(axes: Tensor) -> Shape | None:
 
 @lowers("Mean")
 def mean(b: Builder, x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
-    listed = _axes(x, axes)
+    listed = distinct_axes(x, axes)
     if not x.dtype.is_integer:
         return core.mean(x, listed, keep_dims)
     total = core.reduce(x.astype(I64 if x.dtype.kind == "int" else U64), "sum", listed, keep_dims)
@@ -60,7 +54,7 @@ def mean(b: Builder, x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
 @lowers("EuclideanNorm")
 def euclidean_norm(b: Builder, x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
     wide = widened(x)
-    squares = core.reduce(core.real(wide * core.conj(wide)), "sum", _axes(x, axes), keep_dims)
+    squares = core.reduce(core.real(wide * core.conj(wide)), "sum", distinct_axes(x, axes), keep_dims)
     return core.sqrt(squares.astype(F64) if x.dtype.is_integer else squares).astype(x.dtype)
 
 

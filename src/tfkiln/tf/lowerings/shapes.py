@@ -9,7 +9,17 @@ from tfkiln.ir import OPEN, Dim, DType, PartialShape, Symbolic
 from tfkiln.ir.dims import ceil_div, product, provably_different, provably_le
 from tfkiln.ir.dtypes import I32, I64
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.operands import Entry, as_size, entries, expect, ranked, scalar, static_int, static_ints
+from tfkiln.tf.lowerings.operands import (
+    Entry,
+    as_size,
+    distinct_axes,
+    entries,
+    expect,
+    ranked,
+    scalar,
+    static_int,
+    static_ints,
+)
 
 
 @lowers("Shape")
@@ -99,9 +109,7 @@ def conjugate_transpose(b: Builder, x: Tensor, permutation: Tensor) -> Tensor:
 
 @lowers("ReverseV2")
 def reverse(b: Builder, x: Tensor, axes: Tensor) -> Tensor:
-    listed = [core.normal_axis(axis, x.rank) for axis in static_ints(axes)]
-    expect(len(set(listed)) == len(listed), f"an axis is repeated in {listed}")
-    return core.reverse(x, listed)
+    return core.reverse(x, distinct_axes(x, axes))
 
 
 @lowers("Reverse")

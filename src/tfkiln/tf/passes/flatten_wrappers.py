@@ -6,15 +6,9 @@ from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Block, Function, Module, Op, Value
 from tfkiln.ir.text.forms.tensorflow import CONTROL, TFL_CONTROL
 from tfkiln.tf.passes.replicas import expand_together
+from tfkiln.tf.vocabulary import WRAPPERS
 
-_WRAPPERS = (
-    "tf_device.launch",
-    "tf_device.cluster",
-    "tf_device.parallel_execute",
-    "tf_executor.graph",
-    "tf_executor.island",
-    "tfl.control_node",
-)
+_SPLICED = (*WRAPPERS, "tfl.control_node")
 _ONLY_ADDRESS = ("tf._XlaCompileMlirPlaceholderProgramKey", "tf._TPUDeviceOrdinalPlaceholder", "tf.TPUGetLayoutOp")
 
 
@@ -27,7 +21,7 @@ def flatten_wrappers(module: Module, function: Function) -> None:
     for op in [op for block in function.region.blocks for op in block.walk_inner_first()]:
         if op.name == "tf_device.parallel_execute":
             _meet_host(op)
-        if op.name in _WRAPPERS:
+        if op.name in _SPLICED:
             _splice(op)
         elif op.name == "tf_device.replicate":
             _drop_addresses(op.regions[0].block)
