@@ -18,12 +18,12 @@ def promote_variables(module: Module) -> None:
     for name, ops in uses.items():
         module.variables[name] = _with_shapes_held(module.variables[name], ops)
     names = {*uses, *track_initialisation(module, uses)}
-    # Nothing can see a variable that no one reads and that no checkpoint holds, such as a temporary one.
     promoted = {name: _promote(function, module, names) for name, function in entries.items()}
+    # Nothing can see a variable that no one reads and that no checkpoint holds, such as a temporary one.
     visible = {name for reads, _ in promoted.values() for name in reads}
     visible |= {name for name in names if module.variables[name].load}
-    for name, (_, writes) in promoted.items():
-        terminator = entries[name].body.terminator
+    for entry_name, (_, writes) in promoted.items():
+        terminator = entries[entry_name].body.terminator
         terminator.set_operands(
             [*terminator.operands, *(writes[name].operands[1] for name in writes if name in visible)]
         )
