@@ -76,6 +76,16 @@ def test_many_builtins(path):
     assert_same_as_litert(path, normal(4, 6), -normal(4, 6))
 
 
+def test_suppression_pads_its_results_as_on_litert(path):
+    def function(x):
+        given = {"boxes": x[:, :4], "scores": x[:, 4], "iou_threshold": 0.5, "score_threshold": 0.0}
+        padded = tf.raw_ops.NonMaxSuppressionV4(**given, max_output_size=6, pad_to_max_output_size=True)
+        return [*padded, *tf.image.non_max_suppression_with_scores(**given, max_output_size=6)]
+
+    convert(path, function, [4, 6])
+    assert_same_as_litert(path, normal(4, 6), -normal(4, 6))
+
+
 def test_sparse_weights(path):
     weights = normal(64, 16) * (normal(16, 16) > 1).repeat(4, 0)
     convert(path, lambda x: x @ weights, [2, 64], optimizations=[tf.lite.Optimize.EXPERIMENTAL_SPARSITY])

@@ -49,7 +49,7 @@ _SAME = _pairs("""
     div dynamic_update_slice:XlaDynamicUpdateSlice elu equal exp expand_dims fill floor floor_div floor_mod
     gather_nd greater greater_equal hashtable_size:LookupTableSizeV2 imag leaky_relu less less_equal
     local_response_normalization:LRN log log_softmax logical_and logical_not logical_or logistic:Sigmoid matrix_diag
-    matrix_set_diag maximum mean minimum mirror_pad mul neg non_max_suppression_v4 non_max_suppression_v5 not_equal
+    matrix_set_diag maximum mean minimum mirror_pad mul neg not_equal
     one_hot pack pad padv2:PadV2 pow quantize:Cast random_standard_normal random_uniform range rank real
     reduce_all:All reduce_any:Any reduce_max:Max reduce_min:Min reduce_prod:Prod relu relu6 resize_bilinear
     resize_nearest_neighbor reverse_sequence reverse_v2 right_shift round rsqrt scatter_nd segment_sum select select_v2
@@ -113,6 +113,8 @@ _SPELLINGS.update(
     embedding_lookup=lambda tf, indices, table: tf("Gather", table, indices),
     fake_quant=lambda tf, x, **options: tf("FakeQuantWithMinMaxArgs", x, **options),
     rfft2d=lambda tf, x, lengths: tf("RFFT2D", x, lengths),
+    non_max_suppression_v4=lambda tf, *operands: tf.all("NonMaxSuppressionV4", *operands, pad_to_max_output_size=True),
+    non_max_suppression_v5=lambda tf, *operands: tf.all("NonMaxSuppressionV5", *operands, pad_to_max_output_size=True),
     hashtable_find=lambda tf, table, keys, default: tf("LookupTableFindV2", table, keys, tf("Reshape", default, [])),
 )
 
