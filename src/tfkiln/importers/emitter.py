@@ -11,14 +11,12 @@ import numpy as np
 
 from tfkiln.errors import InvalidError
 from tfkiln.importers.nodes import MOST_OUTPUTS, Node, Tensor, malformed
-from tfkiln.importers.references import VARIABLES, resource_twin, twin_attributes
+from tfkiln.importers.references import ANONYMOUS, VARIABLES, resource_twin, twin_attributes
 from tfkiln.ir import Array, Block, DType, Location, Op, PartialShape, TensorType, Value
 from tfkiln.ir.dtypes import RESOURCE, VARIANT, dtype_of, opaque_dtype
 from tfkiln.tf.vocabulary import schema
 
 _ALIASES = ("Identity", "RefIdentity", "DebugGradientRefIdentity")
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-"""The `shared_name` with which TensorFlow asks for a resource that is not shared."""
 _UNKNOWN = opaque_dtype("!tf_type.unknown")
 
 
@@ -28,7 +26,7 @@ def resource_name(node: Node, scope: str = "") -> str | None:
     if node.kind != "TemporaryVariable" and not (known and "shared_name" in known.defaults.keys() | node.attrs.keys()):
         return None
     name = str(node.attrs.get("shared_name", ""))
-    if name in ("", _ANONYMOUS):
+    if name in ("", ANONYMOUS):
         name = f"{scope}/{node.name}" if scope and not node.attrs.get("use_node_name_sharing") else node.name
     return f"{node.attrs['container']}/{name}" if node.attrs.get("container") else name
 

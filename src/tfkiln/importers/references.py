@@ -6,6 +6,8 @@ from typing import Any
 from tfkiln.tf.vocabulary import op_def, schema
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2", "TemporaryVariable")
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+"""The `shared_name` with which TensorFlow asks for a resource that is not shared."""
 
 _IRREGULAR = {
     "Assign": "AssignVariableOp",

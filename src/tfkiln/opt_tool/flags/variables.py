@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.errors import Error, did_you_mean
+from tfkiln.importers.references import ANONYMOUS
 from tfkiln.ir import Array, Function, Module, Op, Role, Value
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import BOOL
@@ -23,8 +24,6 @@ from tfkiln.tf.state.value_forms import expose_accesses
 from tfkiln.transforms.forwarding import forward_identities, forward_invariants
 
 GROUP = "Variables"
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-"""The `shared_name` with which TensorFlow asks for a variable that is not shared."""
 _BOUND = "tf_saved_model.bound_input"
 
 
@@ -46,7 +45,7 @@ def resource_op_lifting(module: Module) -> None:
 def _lift_in(function: Function) -> None:
     forward_identities(function, lambda op: op.block.op is not None and not op.attrs.get("device"))
     makers = [op.attrs for op in function.walk() if op.name == "tf.VarHandleOp"]
-    names = Counter((attrs.get("container", ""), attrs.get("shared_name", _ANONYMOUS)) for attrs in makers)
+    names = Counter((attrs.get("container", ""), attrs.get("shared_name", ANONYMOUS)) for attrs in makers)
     gather_handles(function, [name for (_, name), count in names.items() if 1 < count == _namesakes(names, name)])
     if not forward_handles(function):
         return
@@ -60,15 +59,13 @@ def _lift_in(function: Function) -> None:
                 end = op.blocks[0].terminator
                 end.set_operands(Emitter.ahead_of(end).retyped(end.operands, types_of(op.results)))
     for op in function.walk():
-        if op.name == "tf.MlirLocalVarOp" or (
-            op.name == "tf.VarHandleOp" and op.attrs.get("shared_name") == _ANONYMOUS
-        ):
+        if op.name == "tf.MlirLocalVarOp" or (op.name == "tf.VarHandleOp" and op.attrs.get("shared_name") == ANONYMOUS):
             _dissolve_local(op)
 
 
 def _namesakes(names: Counter[tuple[str, str]], name: str) -> int:
     """How many handles have this name, in any container."""
-    return sum(count for (_, other), count in names.items() if other == name != _ANONYMOUS)
+    return sum(count for (_, other), count in names.items() if other == name != ANONYMOUS)
 
 
 def _dissolve_local(maker: Op) -> None:
@@ -97,7 +94,7 @@ def _handles_to_arguments(function: Function) -> None:
     arguments: dict[tuple[str, str], Value] = {}
     for op in function.walk():
         name = op.attrs.get("shared_name") if op.name == "tf.VarHandleOp" else None
-        if name and name != _ANONYMOUS and op.attrs.get("_is_initialized", True):
+        if name and name != ANONYMOUS and op.attrs.get("_is_initialized", True):
             key = op.attrs.get("container", ""), name
             if key not in arguments:
                 arguments[key] = function.body.add_argument(op.result.type)
