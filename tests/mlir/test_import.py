@@ -81,6 +81,27 @@ def test_blocks_with_an_early_return_and_a_loop(tmp_path):
     assert [run(arg0=n)["output_0"] for n in (-3, 0, 4)] == [-3, -1, 9]
 
 
+@pytest.mark.parametrize(
+    "maker",
+    [
+        '"tf.VarHandleOp"() {container = "", shared_name = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"}',
+        '"tf.MlirLocalVarOp"()',
+    ],
+    ids=["anonymous", "local"],
+)
+def test_variables_without_names_stay_apart(maker, tmp_path):
+    text = f"""!handle = tensor<!tf_type.resource<tensor<f32>>>
+    func.func @main(%x: tensor<f32>, %y: tensor<f32>) -> tensor<f32> {{
+      %first = {maker} : () -> !handle loc(unknown)
+      %second = {maker} : () -> !handle loc(unknown)
+      "tf.AssignVariableOp"(%first, %x) : (!handle, tensor<f32>) -> ()
+      "tf.AssignVariableOp"(%second, %y) : (!handle, tensor<f32>) -> ()
+      %0 = "tf.ReadVariableOp"(%first) : (!handle) -> tensor<f32>
+      return %0 : tensor<f32>
+    }}"""
+    assert load_text(text, tmp_path).compile("reference")(arg0=1.0, arg1=2.0)["output_0"] == 1
+
+
 def test_what_tensorflow_prints_of_a_saved_model(tmp_path):
     import tensorflow as tf
 

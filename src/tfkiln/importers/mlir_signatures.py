@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.errors import Error
+from tfkiln.importers.references import ANONYMOUS
 from tfkiln.ir import (
     Block,
     Function,
@@ -107,6 +108,8 @@ def _declare_variables(module: Module) -> None:
         if op.name in ("tf.VarHandleOp", "tf.MlirLocalVarOp") and op.result.type.dtype.subtypes:
             held = op.result.type.dtype.subtypes[0]
             name = "/".join(filter(None, (op.attrs.get("container"), op.attrs.get("shared_name")))) or str(op.location)
+            if op.name == "tf.MlirLocalVarOp" or op.attrs.get("shared_name") == ANONYMOUS:
+                name = f"{op.location}_{len(module.variables)}"  # Several may have one location.
             op.name = "tf.VarHandleOp"
             op.attrs |= {"container": "", "shared_name": name, "dtype": held.dtype, "shape": PartialShape(held.dims)}
             module.variables.setdefault(name, Variable(name, held))
