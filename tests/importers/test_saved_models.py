@@ -171,6 +171,15 @@ def test_defaults_aliases_and_a_refused_signature(tmp_path):
     assert EagerModule(cut)({"hidden:0": X})["y"].tolist() == [[2, 4, 6]]
 
 
+def test_a_default_that_follows_another_input_is_no_constant(tmp_path):
+    with tf1_graph() as graph:
+        x, gain = v1.placeholder(tf.float32, [None, 3], "x"), v1.placeholder_with_default(2.0, [], "gain")
+        offset = v1.placeholder_with_default(gain, [], "offset")
+        y = x * gain + offset
+    save_tf1(graph, tmp_path / "model", {"serving_default": ({"x": x, "gain": gain, "offset": offset}, {"y": y})})
+    assert list(import_model(tmp_path / "model").signatures["serving_default"].defaults) == ["gain"]
+
+
 def test_a_table_from_before_resources(tmp_path):
     with tf1_graph() as graph:
         x = v1.placeholder(tf.float32, [None, 3], "x")

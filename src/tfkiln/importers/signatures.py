@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,16 +149,20 @@ def translate_signature(translator: Translator, key: str, interface: Interface) 
         for name, tensor in interface.inputs.items()
     ]
     function = translator.entry_point(key, Cut(inputs, list(outputs.values()), targets))
-    defaults = {}
+    defaults, given = {}, set(interface.inputs.values())
     for name, (node, _) in interface.inputs.items():
-        if graph[node].kind == "PlaceholderWithDefault" and (default := _constant(graph, graph[node])) is not None:
+        default = _constant(graph, graph[node], given) if graph[node].kind == "PlaceholderWithDefault" else None
+        if default is not None:
             defaults[name] = default
     return function, Signature(function.name, tuple(interface.inputs), tuple(outputs), defaults=defaults)
 
 
-def _constant(graph: Graph, node: Node) -> Array | None:
+def _constant(graph: Graph, node: Node, given: Collection[Tensor] = ()) -> Array | None:
+    """What `node` passes on, unless that comes through one of the tensors that a caller may give."""
     seen = set()
     while node.kind in ("Identity", "PlaceholderWithDefault") and node not in seen:
+        if node.inputs[0] in given:
+            return None
         seen.add(node)
         node = graph[node.inputs[0][0]]
     return node.attrs["value"] if node.kind == "Const" else None
