@@ -12,7 +12,7 @@ import numpy as np
 
 from tfkiln.errors import InvalidError, UnsupportedError
 from tfkiln.importers.deadness import IDENTITIES, MERGES, SWITCHES, Deadness, Guard, compatible, undecided
-from tfkiln.importers.emitter import Emitter
+from tfkiln.importers.emitter import NodeEmitter
 from tfkiln.importers.frames import ENTERS, EXITS, Loop, fold_frames
 from tfkiln.importers.nodes import BACK_EDGES, Node, Tensor, malformed
 from tfkiln.importers.references import VARIABLES
@@ -28,7 +28,7 @@ _READS = ("ReadVariableOp", "ResourceGather")
 
 
 def emit_graph(
-    emitter: Emitter, block: Block, nodes: Sequence[Node], feeds: Mapping[Tensor, Value], outputs: Sequence[Tensor]
+    emitter: NodeEmitter, block: Block, nodes: Sequence[Node], feeds: Mapping[Tensor, Value], outputs: Sequence[Tensor]
 ) -> list[Value]:
     """Add `nodes`, which are in running order, to `block`, and give the values of `outputs`."""
     if any(node.kind in _CONTROL_FLOW for node in nodes):
@@ -120,7 +120,7 @@ def _is_repeatable(node: Node) -> bool:
 class _Walk:
     """One emission of a plan's steps. A loop's plan has three: for its condition, its body and its exits."""
 
-    def __init__(self, emitter: Emitter, plan: _Plan, feeds: Mapping[Tensor, Value]) -> None:
+    def __init__(self, emitter: NodeEmitter, plan: _Plan, feeds: Mapping[Tensor, Value]) -> None:
         self.emitter = emitter
         self.plan = plan
         self.values = dict(feeds)
@@ -225,7 +225,7 @@ class _Walk:
         return result
 
 
-def _emit_loop(emitter: Emitter, block: Block, loop: Loop, operands: Sequence[Value]) -> list[Value]:
+def _emit_loop(emitter: NodeEmitter, block: Block, loop: Loop, operands: Sequence[Value]) -> list[Value]:
     location = Location(loop.attrs["frame_name"].removesuffix("/").removesuffix("/while_context"), "While")
     by_reference = [merge.kind == "RefMerge" for merge in loop.carried]
 

@@ -31,7 +31,7 @@ def resource_name(node: Node, scope: str = "") -> str | None:
     return f"{node.attrs['container']}/{name}" if node.attrs.get("container") else name
 
 
-class Emitter:
+class NodeEmitter:
     """Builds one function's ops. `scope` is that function's name in the library, if it is from there."""
 
     def __init__(self, scope: str, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Executor graphs with Switch, Merge and frames go the way of a GraphDef's nodes, and become region control flow."""
 
 from tfkiln.importers.control_flow import emit_graph
-from tfkiln.importers.emitter import Emitter
+from tfkiln.importers.emitter import NodeEmitter
 from tfkiln.importers.nodes import Node, Tensor, fed, in_running_order
 from tfkiln.ir import Block, Function, Module, Op, SymbolRef, Value
 from tfkiln.ir.dependencies import values_used
@@ -39,7 +39,7 @@ class _Graph:
             reached += {ops[name]: None for name in node.predecessors if name in ops and ops[name] not in reached}
         ordered = in_running_order({name: nodes[op] for op, name in self.names.items() if op in nodes})
         block, feeds = Block(), {tensor: value for value, tensor in self.outside.items()}
-        results = emit_graph(Emitter("", ordered, outputs), block, ordered, feeds, outputs)
+        results = emit_graph(NodeEmitter("", ordered, outputs), block, ordered, feeds, outputs)
         for op in block:
             self.graph.block.insert(op, self.graph)
         self.graph.replace(results)

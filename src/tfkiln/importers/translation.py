@@ -6,7 +6,7 @@ from typing import Any
 
 from tfkiln.errors import Error
 from tfkiln.importers.control_flow import emit_graph
-from tfkiln.importers.emitter import Emitter
+from tfkiln.importers.emitter import NodeEmitter
 from tfkiln.importers.nodes import Graph, Tensor, fed
 from tfkiln.ir import Array, Block, Function, Location, Op, Region, TensorType
 from tfkiln.ir.dependencies import functions_named
@@ -93,7 +93,7 @@ def _translate(name: str, graph: Graph, cut: Cut) -> Function:
             f"the outputs depend on placeholders that are not among the inputs: {listed}. Add them with --input."
         )
     outputs = [fed(tensor) if tensor in given else tensor for tensor in cut.outputs]
-    emitter = Emitter(graph.scope, nodes, outputs)
+    emitter = NodeEmitter(graph.scope, nodes, outputs)
     for tensor, array in cut.constants.items():
         if fed(tensor) in emitter.used and fed(tensor) not in feeds:
             feeds[fed(tensor)] = emitter.constant(block, array, Location(tensor[0], "Const"))
