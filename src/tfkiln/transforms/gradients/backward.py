@@ -9,7 +9,7 @@ from tfkiln.ir import Block, Op, Role, Value
 from tfkiln.ir.dependencies import values_used
 from tfkiln.transforms.gradients.adjoints import Adjoints, refitted
 from tfkiln.transforms.gradients.marks import GIVEN, REFUSED
-from tfkiln.transforms.gradients.rules import ELEMENTWISE, RULES, SPARSE_RULES, Step
+from tfkiln.transforms.gradients.rules import BROADCASTING, RULES, SPARSE_RULES, Step
 
 
 def backward(block: Block, adjoints: Adjoints) -> None:
@@ -47,7 +47,7 @@ def _plain(op: Op, adjoints: Adjoints) -> None:
         return
     for value, operand, gradient in zip(op.operands, operands, RULES[op.name](step, *operands), strict=False):
         if gradient and value in replay.active:
-            adjoints.add(value, summed_to(gradient(), operand.shape) if op.name in ELEMENTWISE else gradient())
+            adjoints.add(value, summed_to(gradient(), operand.shape) if op.name in BROADCASTING else gradient())
 
 
 def _captured(op: Op, adjoints: Adjoints) -> list[Value]:

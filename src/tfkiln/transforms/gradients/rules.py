@@ -24,7 +24,7 @@ Gradients: TypeAlias = Sequence[Callable[[], Tensor] | None]
 
 RULES: dict[str, Callable[..., Gradients]] = {}
 """From a step and the op's operands."""
-ELEMENTWISE: set[str] = set()
+BROADCASTING: set[str] = set()
 """The ops whose rules leave it to the caller to undo broadcasting."""
 SPARSE_RULES: dict[str, Callable[..., Tensor]] = {}
 """For ops that read a part of their first operand. Each takes that operand's gradient so far, and adds to it."""
@@ -33,7 +33,7 @@ SPARSE_RULES: dict[str, Callable[..., Tensor]] = {}
 def rule(*kinds: str, broadcasts: bool = False) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:
     def register(function: Callable[..., Gradients]) -> Callable[..., Gradients]:
         RULES.update({f"core.{kind}": function for kind in kinds})
-        ELEMENTWISE.update(f"core.{kind}" for kind in kinds if broadcasts)
+        BROADCASTING.update(f"core.{kind}" for kind in kinds if broadcasts)
         return function
 
     return register
