@@ -1,7 +1,6 @@
 """The table of pass flags. A flag's options are its function's keyword parameters, and its docstring is its manual."""
 
 import inspect
-import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,10 +47,6 @@ class Flag:
                 return _TRUTHS[text.lower()]
             case bool():
                 raise Error(f"the option {name} of -{self.name} is true or false, not {text!r}.")
-            case int() if not re.fullmatch(r"-?\d+", text):
-                raise Error(f"the option {name} of -{self.name} is an integer, not {text!r}.")
-            case int():
-                return int(text)
             case tuple():
                 return tuple(filter(None, text.strip("{}").split(",")))
         return text
