@@ -50,7 +50,7 @@ class Bounds:
         for name in missing:
             yield Blocker(name, "this size is open, so memory has no bound.", f"Give one with --bound {name}=N.")
         counts = "".join(
-            f" If it follows `{name}`, --bound {name}=N will do." for name in self._counts.keys() - self._given
+            f" If it follows `{name}`, --bound {name}=N will do." for name in self._counts if name not in self._given
         )
         for layer in () if missing else (self._layers.get(name, "the model") for name in unbounded):
             remedy = f"Give one with --bound {layer}=N.{counts}"
