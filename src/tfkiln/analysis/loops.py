@@ -118,3 +118,12 @@ def _conjuncts(value: Value) -> Iterator[Value]:
             pending.extend(op.operands)
         else:
             yield value
+
+
+def is_in_range(index: Value, last: Dim) -> bool:
+    """Whether `index` moves with the counter of the loop that it is in, and stays between 0 and `last`."""
+    loop = index.block.op
+    counted = counted_loop(loop) if loop and loop.blocks[-1] is index.block else None
+    if counted is None or (line := counted.affine(index)) is None:
+        return False
+    return counted.is_never_negative(*line) and counted.is_never_negative(-line[0], last - line[1])

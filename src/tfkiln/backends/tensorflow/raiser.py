@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tfkiln.analysis.loops import counted_loop, scalar_dim
+from tfkiln.analysis.loops import is_in_range, scalar_dim
 from tfkiln.ir import NOWHERE, OPEN, Block, Dim, DType, Op, Symbolic, TensorType, Value
 from tfkiln.ir.attributes import attribute_key
 from tfkiln.ir.dims import Atom, provably_le, symbol_name
@@ -176,12 +176,7 @@ class Raiser:
             return known.size == 0 or (known.min() >= 0 and provably_le(int(known.max()), highest))
         if (dim := scalar_dim(index)) is not None:
             return provably_le(0, dim) and provably_le(dim, highest)
-        holder = index.block.op
-        loop = counted_loop(holder) if holder else None
-        line = loop.affine(index) if loop and index.block is loop.counter.block else None
-        return bool(
-            loop and line and loop.is_never_negative(*line) and loop.is_never_negative(-line[0], highest - line[1])
-        )
+        return is_in_range(index, highest)
 
     def operands(self, op: Op) -> list[Value]:
         return [self.values[operand] for operand in op.operands]

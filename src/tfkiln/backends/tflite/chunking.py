@@ -5,23 +5,14 @@ prepared anew. With chunks, a turn copies a few rows, and only each chunk is wri
 """
 
 from tfkiln import core
-from tfkiln.analysis.loops import CountedLoop, counted_loop
+from tfkiln.analysis.loops import CountedLoop, counted_loop, is_in_range
 from tfkiln.core import Builder, Tensor
-from tfkiln.ir import Dim, Function, Op, Value
+from tfkiln.ir import Function, Op, Value
 from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dims import provably_le
 from tfkiln.ir.dtypes import F32
 
 ROWS = 32
-
-
-def is_in_range(index: Value, last: Dim) -> bool:
-    """Whether `index` moves with the counter of the loop that it is in, and stays between 0 and `last`."""
-    loop = index.block.op
-    counted = counted_loop(loop) if loop and loop.blocks[-1] is index.block else None
-    if counted is None or (line := counted.affine(index)) is None:
-        return False
-    return counted.is_never_negative(*line) and counted.is_never_negative(-line[0], last - line[1])
 
 
 def mark_safe_reads(function: Function) -> None:

@@ -11,7 +11,7 @@ from tfkiln.ir.text.literals import GLOBALS
 from tfkiln.opt_tool.regional import is_private
 from tfkiln.opt_tool.registry import flag
 from tfkiln.rewrite.passes import on_each_function
-from tfkiln.tf.passes import canonical, composite_functions, narrow_products, pinning, shape_inference
+from tfkiln.tf.passes import canonical, composite_functions, four_bits, narrow_products, pinning, shape_inference
 from tfkiln.transforms.cse import merge_duplicates
 from tfkiln.transforms.dead_code import remove_dead_code, remove_dead_functions
 from tfkiln.transforms.inlining import inline_calls
@@ -127,7 +127,7 @@ def reduce_type_precision(module: Module) -> None:
 
     Differs: only where every user takes four bits there, as the weights of a product or the table of a lookup.
     """
-    narrow_products.reduce_type_precision(module)
+    four_bits.reduce_type_precision(module)
 
 
 @flag("quant-replace-cast-hacks-with-tf-xla-ops", GROUP)

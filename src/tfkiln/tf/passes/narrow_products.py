@@ -7,7 +7,7 @@ import numpy as np
 
 from tfkiln.core.windows import dilated, same_padding
 from tfkiln.ir import OPEN, Module, TensorType, Value
-from tfkiln.ir.dtypes import F32, I4, I8, I32
+from tfkiln.ir.dtypes import F32, I8, I32
 from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter
 
@@ -176,23 +176,3 @@ _REWRITES = {
     "tf.Conv3D": _convolution,
     "tf.DepthwiseConv2dNative": _depthwise,
 }
-
-# The operand of each op that LiteRT takes in four bits.
-_TAKES_INT4 = {
-    "tfl.fully_connected": 1,
-    "tfl.conv_2d": 1,
-    "tfl.depthwise_conv_2d": 1,
-    "tfl.embedding_lookup": 1,
-    "tfl.gather": 0,
-}
-
-
-def reduce_type_precision(module: Module) -> None:
-    for op in module.walk():
-        if op.name not in ("arith.constant", "tf.Const", "tfl.pseudo_const") or op.result.type.dtype != I8:
-            continue
-        array, value = op.attrs["value"], op.result
-        uses = [(user.name, at) for user in value.users for at, operand in enumerate(user.operands) if operand is value]
-        fits = isinstance(array, np.ndarray) and np.all((array >= I4.lowest) & (array <= I4.highest))
-        if fits and all(_TAKES_INT4.get(name) == at for name, at in uses):
-            op.attrs["value"], value.type = array.astype(I4.numpy), TensorType(I4, value.type.dims)
