@@ -134,3 +134,19 @@ def test_the_shell_completes_commands(tfkiln, monkeypatch):
 def test_help_imports_nothing_heavy():
     script = "import sys, tfkiln.cli.commands; print(sorted({'numpy', 'google', 'rich'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "[]"
+
+
+def test_a_string_that_a_file_would_cut_short_is_refused(tfkiln, tmp_path):
+    node = r"""node { name: "y" op: "Const" attr { key: "dtype" value { type: DT_STRING } }
+        attr { key: "value" value { tensor { dtype: DT_STRING tensor_shape {} string_val: "a\000" } } } }"""
+    (tmp_path / "graph.pbtxt").write_text(node)
+    message, _ = tfkiln("run", tmp_path / "graph.pbtxt", "--output", "y:0", "-o", tmp_path / "out.npz")
+    assert "ends in a zero byte" in message
+    assert not (tmp_path / "out.npz").exists()
+
+
+def test_verify_refuses_a_feed_that_no_signature_takes(tfkiln, tmp_path):
+    np.savez(tmp_path / "feed.npz", waves=np.zeros((1, 4, 1)))
+    tfkiln("convert", MODEL, "-o", tmp_path / "m.tflite")
+    message, _ = tfkiln("verify", MODEL, tmp_path / "m.tflite", "--feed", tmp_path / "feed.npz")
+    assert "no signature takes ['waves']" in message

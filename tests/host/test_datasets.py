@@ -186,3 +186,10 @@ def test_files_are_read_only_where_allowed(kind, tmp_path):
             run(feed_of([named(outside)]))
     with pytest.raises(tfkiln.Error, match="cannot read"):
         run(feed_of([named(allowed / "missing")]))
+
+
+def test_skipping_all_of_a_dataset_of_unknown_size(on_host):
+    def size(x):
+        return tf.data.Dataset.from_tensor_slices(x).filter(lambda v: v > 0).skip(-1).cardinality()
+
+    agrees(size, np.arange(3))

@@ -198,3 +198,15 @@ def test_sparse_and_ragged_inputs_and_outputs_go_by_their_parts(tmp_path):
         "sparse_values": [1],
         "sparse_dense_shape": [2, 1],
     }
+
+
+def test_tables_of_one_name_in_two_containers(on_host):
+    def size(x):
+        first, second = (
+            tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64, container=name, shared_name="twin")
+            for name in ("a", "b")
+        )
+        with tf.control_dependencies([tf.raw_ops.LookupTableInsertV2(table_handle=first, keys=x, values=x)]):
+            return tf.raw_ops.LookupTableSizeV2(table_handle=second)
+
+    agrees(size, np.arange(3), shapes=["open"])

@@ -149,3 +149,21 @@ def test_a_new_process_knows_every_composite(tmp_path):
     }""")
     code = "import sys, tfkiln; print(tfkiln.load(sys.argv[1]).compile('reference')({})['output_0'].real.tolist())"
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.mlir"], text=True) == "[4.0, 2.0]\n"
+
+
+def test_signed_arithmetic_on_a_bit_is_refused(tmp_path):
+    text = """func.func @main(%bit: i1) -> i32 {
+      %0 = arith.extsi %bit : i1 to i32
+      return %0 : i32
+    }"""
+    with pytest.raises(tfkiln.Error, match="extsi"):
+        load_text(text, tmp_path).compile("reference")(arg0=True)
+
+
+def test_a_second_subgraph_to_call_once_is_refused(tmp_path):
+    text = (STORED / "tfl.mlir").read_text()
+    call = next(line for line in text.splitlines(keepends=True) if "tfl.call_once" in line)
+    text = text.replace(call, call + call.replace("@initialize", "@idle"))
+    text = text.replace("  func.func @initialize", "  func.func @idle() {\n    return\n  }\n  func.func @initialize")
+    with pytest.raises(tfkiln.Error, match="several subgraphs to call once"):
+        load_text(text, tmp_path).compile("reference")

@@ -207,6 +207,14 @@ def test_quotients_of_integers_need_no_float64(path):
     def program(b, x, y):
         quotients = x.astype(F64) / y.astype(F64), x.astype(F64) * 0.25, x.astype(F64) / 3
         rounded = [each for quotient in quotients for each in (quotient, core.floor(quotient), core.ceil(quotient))]
-        return [each.astype(dtype) for each in rounded for dtype in (I32, F32)]
+        return [each.astype(I32) for each in rounded] + [each.astype(F32) for each in (rounded[0], *rounded[3:])]
 
     same_on_litert(path, program, np.int32([[7], [-7], [6], [0], [2**31 - 1], [1 - 2**31]]), np.int32([2, -3, 1]))
+
+
+def test_a_quotient_that_may_be_infinite_needs_float64(path):
+    def program(b, x, y):
+        return [core.floor(x.astype(F64) / y.astype(F64)).astype(F32)]
+
+    with pytest.raises(BlockedError, match="float64"):
+        same_on_litert(path, program, np.int32([7]), np.int32([0]))

@@ -104,3 +104,7 @@ def test_a_loop_that_makes_no_turn_does_nothing_that_fails():
         return tf.while_loop(lambda i, _: i < n, step, [0, 0])[1]
 
     agrees(program, normal(3), np.int32(0), also=[(normal(0), np.int32(0))])
+
+
+def test_a_slice_of_a_product_without_columns():
+    agrees(lambda x, w: tf.reshape(x @ w, [7, 0])[:3], normal(2, 3), normal(3, 0), shapes=["static"])

@@ -13,6 +13,7 @@ from tfkiln.importers.mlir_executor import functionalise_graphs
 from tfkiln.importers.mlir_signatures import find_signatures
 from tfkiln.ir import BareType, Function, Module, Op, Role, TensorType, Value
 from tfkiln.ir.dependencies import functions_named
+from tfkiln.ir.dtypes import BOOL
 from tfkiln.ir.specs import OPAQUE
 from tfkiln.ir.text import parse_module
 from tfkiln.ir.text.literals import GLOBALS, NESTED, Verbatim
@@ -158,6 +159,8 @@ def _respell(op: Op) -> None:
     keeps_dtype = len(op.operands) == len(op.results) == 1 and op.operands[0].type.dtype == op.result.type.dtype
     if keeps_dtype and op.name in (*_ONLY_RETYPE, "tf.Cast"):
         op.replace(op.operands)
+    elif op.name in ("arith.extsi", "arith.sitofp", "arith.index_cast") and op.operands[0].type.dtype == BOOL:
+        pass  # To signed arithmetic a true bit is -1, which no TensorFlow op agrees with.
     elif op.name.startswith("arith.") and op.kind in _ARITHMETIC:
         op.name = f"tf.{_ARITHMETIC[op.kind]}"
     elif op.name == "arith.cmpi" and op.attrs["predicate"] < len(_SIGNED_COMPARISONS):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tfkiln.errors import Error
 from tfkiln.files import staged
 from tfkiln.ir import Array, TensorType
 
@@ -28,6 +29,9 @@ def as_lists(outputs: Mapping[str, Array]) -> dict[str, Any]:
 
 def save(outputs: Mapping[str, Array], path: Path) -> None:
     """As `numpy.savez`, which cannot take every name. Strings are stored so that they load without pickle."""
+    for name, array in outputs.items():
+        if array.dtype == object and any(item.endswith(b"\0") for item in array.flat):
+            raise Error(f"a string in {name!r} ends in a zero byte, which a .npz file would drop. Use --json instead.")
     with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:

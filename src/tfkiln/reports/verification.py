@@ -29,6 +29,9 @@ def verify(model: Model, artifact: Path, feed: Feed, tolerance: float, seed: int
     if not artifact.exists():
         raise Error(f"there is no {artifact}. Write it with `tfkiln convert`.")
     original, exported = model.compile("reference"), exported_signatures(artifact)
+    taken = {key: list(signature.inputs) for key, signature in original.signatures.items()}
+    if feed and len(taken) > 1 and all(feed.keys() != set(names) for names in taken.values()):
+        raise Error(f"no signature takes {list(feed)}. Feed the inputs of one of {taken}.")
     feeds = {
         key: _samples(signature, feed, len(original.signatures) == 1, seed)
         for key, signature in original.signatures.items()

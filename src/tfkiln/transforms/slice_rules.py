@@ -85,7 +85,7 @@ def slice_rows_first(b: Builder, op: Op) -> Tensor | None:
     if matmul is None or not value.sole_user or matmul.block is not op.block or matmul.attrs["transpose_x"]:
         return None
     x, weights = b.operands(matmul)
-    if weights.rank != 2 or (whole.type.shape[-1], op.attrs["strides"][-1]) != (sizes[-1], 1):
+    if weights.rank != 2 or sizes[-1] == 0 or (whole.type.shape[-1], op.attrs["strides"][-1]) != (sizes[-1], 1):
         return None
     rows = reshaped(x, (*whole.type.shape[:-1], x.shape[-1]))
     rows = b.emit("slice", rows, **op.attrs | {"sizes": (*sizes[:-1], x.shape[-1])})

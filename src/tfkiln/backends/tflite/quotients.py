@@ -27,6 +27,8 @@ def divide_without_float64(b: Builder, op: Op) -> Tensor | None:
         return x.astype(F32) / y.astype(F32)
     if x.dtype != I32 or y.dtype != I32:  # Of wider integers, float64's quotient is not exact.
         return None
+    if dtype != I32 and (y.constant is None or np.isin(y.constant, (0, -1)).any()):  # It may not fit an int32.
+        return None
     if not rounding:
         return (x / y).astype(dtype)
     return (x // y if rounding.kind == "floor" else x // y + core.not_equal(x % y, 0).astype(I32)).astype(dtype)

@@ -185,7 +185,10 @@ class _SubgraphReader:
             case "densify":
                 return [self._stored(read[0])]
             case "call_once":
-                model.module.initializer = Signature(model.function(options["init_subgraph_index"]).name, (), ())
+                initializer = Signature(model.function(options["init_subgraph_index"]).name, (), ())
+                if model.module.initializer and model.module.initializer.function != initializer.function:
+                    raise UnsupportedError("this file has several subgraphs to call once.", "Load the source model.")
+                model.module.initializer = initializer
                 return []
             case "var_handle":
                 name = "/".join(filter(None, (options["container"], options["shared_name"])))

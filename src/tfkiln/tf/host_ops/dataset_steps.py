@@ -186,7 +186,7 @@ def taken(source: Array, count: Array) -> Any:
 def skipped(source: Array, count: Array) -> Dataset:
     start = int(count)
     if start < 0:
-        return listed([])
+        return _step(source, lambda _: iter(()), _resized(source, lambda _: 0))
     return _step(
         source, lambda rest: itertools.islice(rest, start, None), _resized(source, lambda n: max(n - start, 0))
     )

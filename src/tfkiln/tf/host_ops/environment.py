@@ -48,7 +48,7 @@ class Environment:
         """The table, queue or iterator that `op` names, made on first use. An anonymous one is new each time."""
         if op.kind.startswith("Anonymous"):
             return make()
-        key = op.kind, op.attrs.get("shared_name") or op.location.layer or op
+        key = op.kind, op.attrs.get("container") or "", op.attrs.get("shared_name") or op.location.layer or op
         with self._lock:
             if key not in self._resources:
                 self._resources[key] = make()
