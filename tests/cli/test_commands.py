@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from support.paths import ROOT
 
 from tfkiln.cli import main
@@ -146,7 +147,9 @@ def test_a_string_that_a_file_would_cut_short_is_refused(tfkiln, tmp_path):
 
 
 def test_verify_refuses_a_feed_that_no_signature_takes(tfkiln, tmp_path):
-    np.savez(tmp_path / "feed.npz", waves=np.zeros((1, 4, 1)))
-    tfkiln("convert", MODEL, "-o", tmp_path / "m.tflite")
-    message, _ = tfkiln("verify", MODEL, tmp_path / "m.tflite", "--feed", tmp_path / "feed.npz")
-    assert "no signature takes ['waves']" in message
+    model, function = tmp_path / "model", tf.function(lambda x: x + 1).get_concrete_function(tf.TensorSpec([2]))
+    tf.saved_model.save(tf.Module(), model, {"first": function, "second": function})
+    np.savez(tmp_path / "feed.npz", y=np.zeros(2))
+    tfkiln("convert", model, "-o", tmp_path / "m.tflite")
+    message, _ = tfkiln("verify", model, tmp_path / "m.tflite", "--feed", tmp_path / "feed.npz")
+    assert "no signature takes ['y']" in message

@@ -1,5 +1,6 @@
 """Loading MLIR: TensorFlow's dialects, and the files that tfkiln writes."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.programs import load_text
+from tensorflow.lite.tools import flatbuffer_utils
 
 import tfkiln
 
@@ -161,9 +163,14 @@ def test_signed_arithmetic_on_a_bit_is_refused(tmp_path):
 
 
 def test_a_second_subgraph_to_call_once_is_refused(tmp_path):
-    text = (STORED / "tfl.mlir").read_text()
-    call = next(line for line in text.splitlines(keepends=True) if "tfl.call_once" in line)
-    text = text.replace(call, call + call.replace("@initialize", "@idle"))
-    text = text.replace("  func.func @initialize", "  func.func @idle() {\n    return\n  }\n  func.func @initialize")
+    path = tmp_path / "m.tflite"
+    tfkiln.load(STORED / "tfl.mlir").convert(path)
+    model = flatbuffer_utils.read_model(str(path))
+    operators = model.subgraphs[0].operators
+    second = copy.deepcopy(next(op for op in operators if hasattr(op.builtinOptions, "initSubgraphIndex")))
+    model.subgraphs.append(copy.deepcopy(model.subgraphs[second.builtinOptions.initSubgraphIndex]))
+    second.builtinOptions.initSubgraphIndex = len(model.subgraphs) - 1
+    operators.insert(0, second)
+    flatbuffer_utils.write_model(model, str(path))
     with pytest.raises(tfkiln.Error, match="several subgraphs to call once"):
-        load_text(text, tmp_path).compile("reference")
+        tfkiln.load(path).compile("reference")
