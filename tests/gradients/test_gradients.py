@@ -81,6 +81,14 @@ def test_cross_entropy_with_labels_that_do_not_sum_to_one():
     matches_tape(lambda logits, labels: tf.nn.softmax_cross_entropy_with_logits(labels, logits), X, abs(Y))
 
 
+def test_ctc_loss():
+    def program(logits):
+        labels = tf.sparse.from_dense(np.int32([[1, 1, 2], [2, 0, 0]]))
+        return tf.compat.v1.nn.ctc_loss(labels, logits, np.int32([6, 3]))
+
+    matches_tape(program, normal(6, 2, 4))
+
+
 def test_broadcasting_that_is_known_only_at_run_time():
     def program(x, y):
         functions = [tf.add, tf.subtract, tf.multiply, tf.divide, tf.maximum, tf.minimum, tf.atan2, tf.math.floormod]

@@ -54,6 +54,11 @@ def test_bessel_functions():
     agrees(function, np.float64([0, 0.1, -3, 19.9, 20.1, -80]), shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
 
 
+def test_zeta_vanishes_at_infinity():
+    s, q = np.float64([2, 2.5, np.inf]), np.float64([np.inf, np.inf, 2])
+    agrees(tf.math.zeta, s, q, shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
+
+
 def test_the_edges_of_the_domains():
     def function(a, x):
         return tf.math.digamma(x), tf.math.igamma(a, x), tf.math.igammac(a, x)

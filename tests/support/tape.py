@@ -14,6 +14,8 @@ from support.harness import TOLERANCES, assert_close, exported, feed_of, normal
 KNOWN_DIFFERENCES = {
     "test_block_lstm": ({10, 11}, "TensorFlow differentiates BlockLSTMV2 with the gates in BlockLSTM's order"),
     "test_complex_solvers": ({8, 9}, "TensorFlow's gradient of a complex slogdet takes the logarithm to be complex"),
+    "test_complex_functions_on_their_branch_cuts": ({0, 1}, "on a branch cut, the sign of a zero picks the side"),
+    "test_the_edges_of_the_domains": ({1, 2}, "igamma's slope by `a` is NaN here at a = 0 and at infinities"),
     "test_incomplete_functions": ({2}, "tf.math.betainc has a custom gradient, which a GraphDef does not store"),
     "test_matrices_without_factors": ({1}, "the gradient of a singular matrix's determinant is NaN here"),
     "test_elementary_functions_keep_their_precision_near_zero": (set(range(6)), "the slope of f(x) / x is rounding"),
@@ -24,6 +26,7 @@ KNOWN_WHEN_ROUNDED = {
     "test_projective_transforms": ({2}, "points land on the seam, where the last bit of the inverse transform decides"),
     "test_colours": ({0}, "TensorFlow gives a channel that is 0 no gradient through hue or saturation"),
     "test_solvers": ({7, 9}, "the gradient of a singular matrix's determinant is NaN here"),
+    "test_the_second_gradient_of_a_pool_over_volumes": ({0}, "as in test_volumes"),
     "test_volumes": ({3, 4}, "TensorFlow's MaxPool3DGrad gives the whole gradient to each of those that tie"),
 }
 

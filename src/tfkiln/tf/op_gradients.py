@@ -13,6 +13,7 @@ from tfkiln import core
 from tfkiln.core import Tensor, conj, matmul, select
 from tfkiln.tf.lowering import all_lowerings
 from tfkiln.tf.lowerings.diagonals import diagonal_numbers
+from tfkiln.tf.lowerings.segments import reduce_segments
 from tfkiln.tf.lowerings.solvers import adjoint_of, identity_like
 
 
@@ -57,6 +58,17 @@ def _cross_entropy(s: Step, logits: Tensor, labels: Tensor) -> Gradients:
 def _nth_element(s: Step, x: Tensor, n: Tensor) -> Gradients:
     hits = core.equal(x, s.y[..., None]).astype(x.dtype)
     return [hits * s.g[..., None] / core.reduce(hits, "sum", [-1], keepdims=True)]
+
+
+def _segment_extreme(s: Step, x: Tensor, ids: Tensor) -> Gradients:
+    """Those that tie share it, even at the infinity that the reduction starts from."""
+    hits = core.equal(x, core.gather(s.y, ids)).astype(x.dtype)
+    return [hits * core.gather(s.g / reduce_segments(hits, ids, s.y.shape[0], "add"), ids)]
+
+
+def _linear_in_second(kind: str, by_first: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Callable[..., Gradients]:
+    """For the gradient ops that keep a zero as it is, whose slope there is not zero."""
+    return lambda s, y, dy: [conj(s.g) * by_first(conj(y), dy, s.y), _tf(kind, conj(y), s.g)]
 
 
 def _projective_transform(s: Step, images: Tensor, transforms: Tensor, *_: Tensor) -> Gradients:
@@ -143,6 +155,7 @@ GRADIENTS: dict[str, Callable[..., Gradients]] = {
     "Erfinv": _slope(lambda x, y: math.sqrt(math.pi) / 2 * core.exp(y * y)),
     "Ndtri": _slope(lambda x, y: math.sqrt(2 * math.pi) * core.exp(y * y / 2)),
     "Lgamma": _slope(lambda x, y: _tf("Digamma", x)),
+    "Digamma": _slope(lambda x, y: _tf("Polygamma", x.builder.full(x.shape, 1, x.dtype), x)),
     "BesselI0": _slope(lambda x, y: _tf("BesselI1", x)),
     "BesselI0e": _slope(lambda x, y: _tf("BesselI1e", x) - core.sign(x) * y),
     "BesselI1": _slope(lambda x, y: select(core.equal(x, 0), 0.5, _tf("BesselI0", x) - y / x)),
@@ -154,6 +167,11 @@ GRADIENTS: dict[str, Callable[..., Gradients]] = {
     "Xlog1py": lambda s, x, y: [s.g * core.log1p(y), s.g * _tf("Xdivy", x, y + 1)],
     "SquaredDifference": lambda s, x, y: [2 * s.g * (x - y), -2 * s.g * (x - y)],
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "CTCLoss": lambda s, *_: [s.g[:, None] * s.others[0][0]],
+    "SqrtGrad": _linear_in_second("SqrtGrad", lambda y, dy, result: -result / y),
+    "RsqrtGrad": _linear_in_second("RsqrtGrad", lambda y, dy, result: -1.5 * dy * y * y),
+    **dict.fromkeys(["ReciprocalGrad", "InvGrad"], _linear_in_second("InvGrad", lambda y, dy, result: -2 * dy * y)),
+    **dict.fromkeys(["SegmentMax", "SegmentMin"], _segment_extreme),
     "SelfAdjointEigV2": _eigenvalues,
     "Svd": _singular_values,
     "CropAndResize": _crop_and_resize,

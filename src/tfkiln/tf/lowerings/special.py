@@ -68,7 +68,8 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     for k, number in enumerate(_BERNOULLI, 1):
         tail = tail + factor * (number / math.factorial(2 * k))
         factor = factor * (s + (2 * k - 1)) * (s + 2 * k) / (z * z)
-    value = core.reduce(_shifted(q) ** -s[..., None], "sum", [-1]) + z**-s * tail
+    rest = core.select(core.equal(z**-s, 0), 0, z**-s * tail)
+    value = core.reduce(_shifted(q) ** -s[..., None], "sum", [-1]) + rest
     is_undefined = (s < 1) | ((q <= 0) & core.not_equal(s, core.floor(s))) | (_is_pole(q) & core.not_equal(s % 2, 0))
     return core.select(core.equal(s, 1), math.inf, core.select(is_undefined, math.nan, value))
 
