@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Draws the first table of docs/performance.md: how many times faster than the best peer each model runs.
+"""Draws the bold ratios of docs/performance.md: how many times faster than the best peer each model runs.
 
 chart.py docs/performance.md > docs/performance.svg
 """
@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-ROW, LEFT, UNIT = 24, 150, 100
+ROW, LEFT, UNIT = 24, 150, 80
 rows = re.findall(r"^\| `(\w+)` \|.*\| \*\*([\d.]+)\*\* \|", Path(sys.argv[1]).read_text(), re.MULTILINE)
 height = ROW * (len(rows) + 1)
 print(f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{height}" font-family="sans-serif" font-size="13">')
