@@ -35,9 +35,7 @@ lint: $(VENV)/with-lint $(VENV)/with-all
 
 fuzz: $(VENV)/with-fuzz $(VENV)/with-test
 	$(BIN)/python fuzz/make_seeds.py build/fuzz
-	for reader in checkpoint graph saved_model mlir tflite; do \
-	  $(BIN)/python fuzz/fuzz.py build/fuzz/$$reader -max_total_time=$(FUZZ_SECONDS) || exit; \
-	done
+	for corpus in build/fuzz/*/; do $(BIN)/python fuzz/fuzz.py $${corpus%/} -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 # OpenVINO goes in without its dependencies, which leaves out its telemetry.
 benchmark: $(VENV)/with-benchmark

@@ -68,7 +68,7 @@ def rewire(kind: str, data: bytes, largest: int, seed: int) -> bytes:
 
 def main(corpus: Path, options: list[str], scratch: Path) -> None:
     target = corpus.name
-    shutil.copytree(corpus.parent / "variables", scratch / "variables")
+    shutil.copytree(corpus.parent / ".variables", scratch / "variables")
     if target in ("mlir", "tflite"):
         with atheris.instrument_imports(include=["tfkiln"]):
             __import__(f"{tfkiln.importers.__name__}.{target}")

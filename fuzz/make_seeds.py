@@ -39,7 +39,8 @@ def main(seeds: Path, scratch: Path) -> None:
     model = Model()
     tf.saved_model.save(model, str(scratch), model.__call__)
     shutil.copy(scratch / "saved_model.pb", seeds / "saved_model")
-    shutil.copytree(scratch / "variables", seeds / "variables", dirs_exist_ok=True)
+    # Hidden, because every visible folder here is fuzzed as a corpus.
+    shutil.copytree(scratch / "variables", seeds / ".variables", dirs_exist_ok=True)
     shutil.copy(scratch / "variables" / "variables.index", seeds / "checkpoint")
     sliced = {"tensor_names": ["w", "w"], "shape_and_slices": ["4 0,1", "4 1,3"], "tensors": [[1], [2, 3, 4]]}
     tf.raw_ops.SaveV2(prefix=str(scratch / "sliced"), **sliced)
