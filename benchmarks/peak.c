@@ -1,5 +1,5 @@
-// The most float32 arithmetic that this machine's cores do together, which no kernel can pass.
-//     cc -O2 -march=native -fopenmp benchmarks/peak.c -o build/peak && build/peak
+// The most float32 arithmetic that OMP_NUM_THREADS cores do together, which no kernel can pass.
+//     cc -O2 -march=native -fopenmp benchmarks/peak.c -o peak && OMP_NUM_THREADS=1 ./peak
 #include <omp.h>
 #include <stdio.h>
 
