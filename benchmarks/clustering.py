@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tfkiln import pipeline
 from tfkiln.formats.protos import message_class, op_registry, parse_text
-from tfkiln.importers.meta_graph import import_meta_graph
+from tfkiln.importers.tensorflow.meta_graph import import_meta_graph
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dtypes import RESOURCE
 from tfkiln.rewrite.passes import collector_paused

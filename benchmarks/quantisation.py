@@ -19,7 +19,7 @@ from engines import Case, find_cases
 
 import tfkiln
 from tfkiln.analysis.noise import decibels
-from tfkiln.transforms.quantise import WEIGHT_BITS
+from tfkiln.passes.quantize import WEIGHT_BITS
 
 CALIBRATED, JUDGED = 8, 16
 SECONDS_TIMED = 1.5

@@ -15,7 +15,7 @@ from pathlib import Path
 from engines import find_cases
 
 import tfkiln
-from tfkiln.transforms.quantise import WEIGHT_BITS
+from tfkiln.passes.quantize import WEIGHT_BITS
 
 CALLS_PER_TURN = 3
 
@@ -45,9 +45,9 @@ def main():
     print(f"{'ms':20} {'float32':>9}", *(f"{mode:>16}" for mode in args.modes))
     ratios = []
     for case in find_cases(args.folders):
-        plain, *quantised = latencies(case, args.modes, args.seconds)
-        ratios += [plain / seconds for seconds in quantised]
-        cells = (f"{1e3 * seconds:9.2f} {plain / seconds:5.2f}x" for seconds in quantised)
+        plain, *quantized = latencies(case, args.modes, args.seconds)
+        ratios += [plain / seconds for seconds in quantized]
+        cells = (f"{1e3 * seconds:9.2f} {plain / seconds:5.2f}x" for seconds in quantized)
         print(f"{case.folder.name:20} {1e3 * plain:9.2f}", *cells, flush=True)
     return 0 if ratios and min(ratios) >= args.at_least else 1
 

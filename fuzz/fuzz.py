@@ -18,7 +18,7 @@ from unittest import mock
 import atheris
 
 with atheris.instrument_imports(include=["tfkiln"]):
-    import tfkiln.importers.tensorflow_files
+    import tfkiln.importers.tensorflow.files
     from tfkiln.errors import Error
     from tfkiln.formats import checkpoint, table
     from tfkiln.formats.protos import parse_binary

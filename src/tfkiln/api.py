@@ -152,9 +152,9 @@ def load_library(folder: str | Path) -> Any:
 
 def opt(text: str, flags: Sequence[str]) -> str:
     """Run passes, named as `tf-opt` names them, on MLIR text."""
-    from tfkiln import opt_tool
+    from tfkiln import tf_opt
 
-    return opt_tool.run(text, list(flags))
+    return tf_opt.run(text, list(flags))
 
 
 def _is_plain_native(backend: str) -> bool:

@@ -13,10 +13,10 @@ from tfkiln.errors import BlockedError, Error, did_you_mean
 from tfkiln.ir import Function, Module, Signature
 from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.ir.dims import symbols_of
+from tfkiln.passes.memory.rematerialisation import recompute, reorder
+from tfkiln.passes.randomness import seed_randomness
+from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.runtime.executables import best_backend, plan
-from tfkiln.transforms.dead_code import remove_dead_code
-from tfkiln.transforms.randomness import seed_randomness
-from tfkiln.transforms.rematerialise import recompute, reorder
 
 _STEP = 0.93
 """Each form aims at this share of the live bytes that the one before aimed at."""

@@ -8,11 +8,11 @@ from tfkiln import pipeline
 from tfkiln.errors import Error, did_you_mean
 from tfkiln.ir import Module, Role
 from tfkiln.ir.cloning import clone_module
+from tfkiln.passes.autodiff import differentiate
+from tfkiln.passes.autodiff.marks import remove_marks
 from tfkiln.rewrite.passes import Pass, on_each_function
 from tfkiln.tf.passes.gradient_marks import mark_op_gradients, mark_overrides
 from tfkiln.tf.state.freezing import UNFROZEN
-from tfkiln.transforms.gradients import differentiate
-from tfkiln.transforms.gradients.marks import remove_marks
 
 
 def gradient_module(

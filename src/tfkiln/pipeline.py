@@ -3,21 +3,21 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tfkiln.core.tangles import TangledSizesError
+from tfkiln.core.broadcast_constraints import TangledSizesError
 from tfkiln.errors import BlockedError, Blocker, Error
 from tfkiln.ir import Function, Module, Signature, TensorType
 from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.ir.dims import symbol
+from tfkiln.passes.optimise import OPTIMISATIONS
+from tfkiln.passes.simplify.dead_code import remove_dead_code, remove_dead_functions
+from tfkiln.passes.simplify.forwarding import forward_identities, forward_invariants
+from tfkiln.passes.simplify.inlining import inline_calls, inline_calls_in
 from tfkiln.rewrite.passes import Instruments, Pass, on_each_function, run_passes
 from tfkiln.tf.passes.dataset_loops import reductions_to_loops
 from tfkiln.tf.passes.replicas import expand_replicas
 from tfkiln.tf.passes.static_tables import freeze_tables
 from tfkiln.tf.passes.to_regions import functional_to_regions
 from tfkiln.tf.walk import lower_function
-from tfkiln.transforms.dead_code import remove_dead_code, remove_dead_functions
-from tfkiln.transforms.forwarding import forward_identities, forward_invariants
-from tfkiln.transforms.inlining import inline_calls, inline_calls_in
-from tfkiln.transforms.optimise import OPTIMISATIONS
 
 
 def flatten(module: Module) -> None:

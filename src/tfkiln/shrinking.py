@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from tfkiln.errors import Error, check_choice
 from tfkiln.ir import Module
-from tfkiln.transforms.quantise import WEIGHT_BITS
+from tfkiln.passes.quantize import WEIGHT_BITS
 
 Feed: TypeAlias = Mapping[str, Any]
 
@@ -40,20 +40,20 @@ class Shrinking:
         if self.io_type == "int8" and target not in ("tflite", "c", "mlir"):
             raise Error(f"the {target} target cannot say what int8 inputs stand for. Leave out --io-type int8.")
 
-        def quantised(form: Module) -> Module:
+        def quantized(form: Module) -> Module:
             module = to_core(form)
-            self._quantise(module, int8_throughout=target == "tflite")
+            self._quantize(module, int8_throughout=target == "tflite")
             return module
 
         if self.memory_budget is None:
-            return quantised(source)
+            return quantized(source)
         from tfkiln.budgeting import Budget
 
-        return Budget(self.memory_budget, self.bounds, target, threads).fit(source, quantised)
+        return Budget(self.memory_budget, self.bounds, target, threads).fit(source, quantized)
 
-    def _quantise(self, module: Module, int8_throughout: bool) -> None:
+    def _quantize(self, module: Module, int8_throughout: bool) -> None:
         if self.quantize:
-            from tfkiln.runtime.quantisation import quantise
+            from tfkiln.runtime.quantization import quantize
 
             how: dict[str, Any] = {"integer_only": self.integer_only, "io_type": self.io_type}
-            quantise(module, self.quantize, self.calibration, throughout=int8_throughout, **how)
+            quantize(module, self.quantize, self.calibration, throughout=int8_throughout, **how)

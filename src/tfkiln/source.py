@@ -34,7 +34,7 @@ class Source:
 
     def _out_of_tfl(self, module: Module) -> Module:
         """Text of the tfl stage is read as the `.tflite` file that it stands for."""
-        from tfkiln.importers.mlir import is_tfl_stage
+        from tfkiln.importers.mlir.modules import is_tfl_stage
 
         if not is_tfl_stage(module):
             return module

@@ -10,7 +10,7 @@ import pytest
 from support.kernel_cases import CASES
 from support.toolchains import KERNELS, TOOLCHAINS
 
-from tfkiln.backends.native import tuned
+from tfkiln.backends.native import select
 from tfkiln.core import Builder
 from tfkiln.ir import Block, Function, Op, Region, TensorType
 from tfkiln.ir.dims import evaluate, symbol
@@ -70,7 +70,7 @@ def with_kernels(case):
     function = Function("case", Region(Block(TensorType(F32, shape) for shape in shapes)))
     result = case.build(*map(Builder(function).wrap, function.arguments))
     function.body.insert(Op("func.return", [result.value]))
-    tuned.select_kernels(function)
+    select.select_kernels(function)
     return function
 
 
@@ -91,7 +91,7 @@ def statements(case, given):
     for op in function.body:
         if op.name == "core.constant":
             yield declare(op.result, op.result.constant)
-        elif op.name == tuned.KERNEL:
+        elif op.name == select.KERNEL:
             call = op.attrs["call"]
             yield declare(op.result)
             scratch = call.scratch_floats
@@ -117,7 +117,7 @@ def program():
 @pytest.mark.parametrize("name", CASES)
 def test_case_becomes_its_kernels_and_nothing_else(name):
     ops = [op for op in with_kernels(CASES[name]).body if op.results and op.name != "core.constant"]
-    found = [op.attrs["call"].function if op.name == tuned.KERNEL else op.name for op in ops]
+    found = [op.attrs["call"].function if op.name == select.KERNEL else op.name for op in ops]
     assert found == [f"kiln_{kernel}" for kernel in CASES[name].kernels.split()]
 
 

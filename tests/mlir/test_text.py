@@ -25,7 +25,7 @@ from tfkiln.ir import (
 )
 from tfkiln.ir.attributes import attribute_key
 from tfkiln.ir.dims import broadcast_dim, max_dim, symbol
-from tfkiln.ir.dtypes import BF16, F32, I32, QUANTISED, RESOURCE
+from tfkiln.ir.dtypes import BF16, F32, I32, QUANTIZED, RESOURCE
 from tfkiln.ir.text import ParseError, parse_module, print_module
 
 BATCH, TIME = symbol("batch"), symbol("time")
@@ -61,7 +61,7 @@ def assert_mlir_reads(text):
 
 ATTRIBUTES = [
     True, 0, -(2**63), 0.1, float(np.float32(0.1)), -0.0, 1e300, 1e-320, float("inf"), None, b"\x00\xff", "",
-    'a "quoted" \\ line\n', "größe \udcff", F32, QUANTISED[0], (), (1, (2.5, "x"), BATCH + 1),
+    'a "quoted" \\ line\n', "größe \udcff", F32, QUANTIZED[0], (), (1, (2.5, "x"), BATCH + 1),
     {"a b": 1, "c": (True,)},
     TensorType(F32), TensorType(I32, (OPEN, BATCH, 3)), PartialShape(None), PartialShape(()), PartialShape((OPEN, 0)),
     PartialShape((BATCH, 2)), SymbolRef("a name/with:signs"),

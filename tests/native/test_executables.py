@@ -11,8 +11,8 @@ from support.core_semantics import normal
 import tfkiln
 from tfkiln import core
 from tfkiln.backends import native
+from tfkiln.backends.native import vocabulary
 from tfkiln.backends.native.compiler import build_program
-from tfkiln.backends.native.lowering import ops
 from tfkiln.backends.native.stages import lower
 from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.ir.dtypes import F32
@@ -110,8 +110,8 @@ def test_a_cell_is_one_nest_and_its_loop_copies_nothing():
 
     function, _ = lowered(program, normal(5, 8), normal(4))
     body = next(op for op in function.body if op.name == "core.while").blocks[1]
-    assert len([op for op in body if op.name == ops.NEST and op.attrs["nest"].extents]) == 1
-    assert not [op for op in body if op.name == ops.COPY]
+    assert len([op for op in body if op.name == vocabulary.NEST and op.attrs["nest"].extents]) == 1
+    assert not [op for op in body if op.name == vocabulary.COPY]
 
 
 def test_a_buffer_that_is_read_and_then_written_is_not_copied():
@@ -122,7 +122,7 @@ def test_a_buffer_that_is_read_and_then_written_is_not_copied():
         return core.for_loop(b, x.shape[0] - 1, step, [x])
 
     function, _ = lowered(program, normal(5, 8))
-    assert not [op for op in function.walk() if op.name == ops.COPY and op.block is not function.body]
+    assert not [op for op in function.walk() if op.name == vocabulary.COPY and op.block is not function.body]
 
 
 def test_a_long_chain_shares_its_memory():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tfkiln import core
-from tfkiln.core.quantised import Grid, NarrowWeights, dequantise, quantise
+from tfkiln.core.quantized import Grid, NarrowWeights, dequantize, quantize
 from tfkiln.core.windows import dilated, same_padding
 
 
@@ -100,7 +100,7 @@ def narrow_dense(x, largest, blocks=1):
 def rounded(x):
     """Its steps are a power of two, so that dividing and multiplying round alike. Both ends saturate."""
     grid = Grid(1 / 64, -37)
-    return dequantise(quantise(x, grid), grid)
+    return dequantize(quantize(x, grid), grid)
 
 
 def integer_conv(x):

@@ -15,7 +15,7 @@ from tfkiln import core
 from tfkiln.backends.mlir import write_mlir
 from tfkiln.backends.tflite import write_tflite
 from tfkiln.formats.flatbuffer_model import read_model, write_model
-from tfkiln.runtime.quantisation import quantise
+from tfkiln.runtime.quantization import quantize
 
 layers, DEFAULT = tf_keras.layers, [tf.lite.Optimize.DEFAULT]
 FLEX = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
@@ -189,7 +189,7 @@ def test_a_damaged_file_gets_one_message(path, tmp_path, damage):
 def test_text_of_the_tfl_stage_runs_as_the_file_does(path, tmp_path, mode):
     feed = {"x0": normal(2, 128)}
     module = module_of(dense, feed["x0"], open_axes=False)
-    quantise(module, mode, [feed] if mode == "int8" else [], throughout=True)
+    quantize(module, mode, [feed] if mode == "int8" else [], throughout=True)
     write_tflite(module, path)
     write_mlir(module, tmp_path / "model.mlir", stage="tfl")
     file, text = (tfkiln.load(each).compile("reference")(feed)["y0"] for each in (path, tmp_path / "model.mlir"))

@@ -23,7 +23,7 @@ from tfkiln.ir import Array, Block, Function, Op, Role, Value
 from tfkiln.ir.attributes import substitute_attribute, symbolic_parts
 from tfkiln.ir.dependencies import symbol_sources, values_used
 from tfkiln.ir.dims import symbols_of
-from tfkiln.transforms.legalise import legalise
+from tfkiln.passes.legalise import legalise
 
 Kernel: TypeAlias = Callable[..., Sequence[Array]]
 """From an op's operands to its results. It writes to no operand."""

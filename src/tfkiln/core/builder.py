@@ -12,9 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from tfkiln.core import folding
+from tfkiln.core.broadcast_constraints import Tangles
 from tfkiln.core.definitions import DEFINITIONS, Definition
 from tfkiln.core.failures import fill_in
-from tfkiln.core.tangles import Tangles
 from tfkiln.core.tensor import Operand, Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import NOWHERE, Block, Dim, DType, Function, Op, Region, Shape, Symbolic, TensorType, Value

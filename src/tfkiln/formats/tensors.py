@@ -38,12 +38,12 @@ _ELEMENTS = {
     30: ("uint4", "int_val"),
 }
 _NUMBERS = {name: number for number, (name, _) in _ELEMENTS.items()}
-_QUANTISED_AS = {11: 6, 12: 4, 13: 3, 15: 5, 16: 17}
+_QUANTIZED_AS = {11: 6, 12: 4, 13: 3, 15: 5, 16: 17}
 _VARIANT = 21
 
 
 def _element(number: int) -> tuple[str, str]:
-    element = _ELEMENTS.get(_QUANTISED_AS.get(number, number))
+    element = _ELEMENTS.get(_QUANTIZED_AS.get(number, number))
     if element is None:
         raise UnsupportedError(f"a tensor has TensorFlow's data type {number}, which tfkiln cannot read.")
     return element

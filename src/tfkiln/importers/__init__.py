@@ -23,13 +23,13 @@ def import_model(
     suffix = file.suffix.lower()
     tags, inputs, outputs = ([names] if isinstance(names, str) else names for names in (tags, inputs, outputs))
     if suffix not in (".mlir", ".tflite"):
-        from tfkiln.importers.tensorflow_files import import_tensorflow
+        from tfkiln.importers.tensorflow.files import import_tensorflow
 
         return import_tensorflow(file, signature, tags, inputs, outputs)
     if inputs or outputs:
         raise Error(f"a {suffix} file is cut only at its signatures. Leave out --input and --output.")
     if suffix == ".mlir":
-        from tfkiln.importers.mlir import import_mlir
+        from tfkiln.importers.mlir.modules import import_mlir
 
         return import_mlir(file, signature)
     from tfkiln.importers.tflite import import_tflite

@@ -91,7 +91,7 @@ RESOURCE = DType("resource", "opaque", 0, "!tf_type.resource", 20)
 VARIANT = DType("variant", "opaque", 0, "!tf_type.variant", 21)
 
 # TensorFlow's quantised types are plain integers under another name; lowering drops the name.
-QUANTISED = (
+QUANTIZED = (
     DType("qint8", "int", 8, "!tf_type.qint8", 11),
     DType("quint8", "uint", 8, "!tf_type.quint8", 12),
     DType("qint32", "int", 32, "!tf_type.qint32", 13),
@@ -99,7 +99,7 @@ QUANTISED = (
     DType("quint16", "uint", 16, "!tf_type.quint16", 16),
 )
 INTEGERS = (I4, I8, I16, I32, I64, U4, U8, U16, U32, U64)
-DTYPES = (BOOL, *INTEGERS, F16, BF16, F32, F64, C64, C128, STRING, RESOURCE, VARIANT, *QUANTISED)
+DTYPES = (BOOL, *INTEGERS, F16, BF16, F32, F64, C64, C128, STRING, RESOURCE, VARIANT, *QUANTIZED)
 
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 _BY_TF_NUMBER = {dtype.tf_number: dtype for dtype in DTYPES}
@@ -118,7 +118,7 @@ def dtype_named(name: str) -> DType:
 
 def plain_dtype(dtype: DType) -> DType:
     """A quantised type becomes the integer type that it is stored as."""
-    return _BY_NAME[dtype.name.removeprefix("q")] if dtype in QUANTISED else dtype
+    return _BY_NAME[dtype.name.removeprefix("q")] if dtype in QUANTIZED else dtype
 
 
 def dtype_from_tf(number: int) -> DType:

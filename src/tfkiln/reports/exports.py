@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.api import load, load_library
-from tfkiln.core.quantised import Grid
+from tfkiln.core.quantized import Grid
 from tfkiln.errors import Error, import_extra
 from tfkiln.ir import Array
 from tfkiln.reports.samples import Feed

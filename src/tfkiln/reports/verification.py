@@ -12,8 +12,8 @@ from tfkiln.analysis.noise import decibels
 from tfkiln.api import Model
 from tfkiln.errors import Error
 from tfkiln.ir import Array
-from tfkiln.reports.damage import compare_layers
 from tfkiln.reports.exports import exported_signatures, is_library, is_stablehlo
+from tfkiln.reports.layer_errors import compare_layers
 from tfkiln.reports.samples import Feed, accepted_feeds
 from tfkiln.reports.tables import size_text, table
 from tfkiln.runtime.feeds import gather_feed

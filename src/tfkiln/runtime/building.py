@@ -5,11 +5,11 @@ from typing import Any
 
 from tfkiln import pipeline
 from tfkiln.ir import Function, Module, TensorType
+from tfkiln.passes.randomness import fresh_seed, seed_randomness
 from tfkiln.rewrite.passes import Instruments, collector_paused
 from tfkiln.runtime.executables import Options, build
 from tfkiln.runtime.host import Host
 from tfkiln.runtime.signatures import Build, CompiledSignature
-from tfkiln.transforms.randomness import fresh_seed, seed_randomness
 
 
 class FreshBuilds:

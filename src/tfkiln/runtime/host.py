@@ -11,11 +11,11 @@ from tfkiln.backends.reference import Interpreter, Kernel
 from tfkiln.core import Builder, Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import OPEN, Array, Block, Function, Module, Op, Region, SymbolRef, TensorType
+from tfkiln.passes.randomness import fresh_seed, seed_randomness
 from tfkiln.runtime.callbacks import CALLBACK, Callbacks
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import all_host_ops
 from tfkiln.tf.lowering import all_lowerings, plain
-from tfkiln.transforms.randomness import fresh_seed, seed_randomness
 
 Compile: TypeAlias = Callable[[str, Sequence[TensorType]], Kernel]
 """From a function's name and the types of its arguments to something that runs it."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tfkiln.backends.native.library.interface import MANIFEST
+from tfkiln.backends.native.export.interface import MANIFEST
 from tfkiln.errors import Error, InvalidError
 from tfkiln.ir import Array, TensorType
 from tfkiln.ir.dims import symbol

@@ -138,7 +138,7 @@ def _incomplete_beta(s: Step, a: Tensor, b: Tensor, x: Tensor) -> Gradients:
     return [None, None, s.g * core.exp(_tf("Xlog1py", b - 1, -x) + _tf("Xlogy", a - 1, x) - log_beta)]
 
 
-def _quantised_within_range(s: Step, x: Tensor, low: Tensor, high: Tensor) -> Gradients:
+def _quantized_within_range(s: Step, x: Tensor, low: Tensor, high: Tensor) -> Gradients:
     return list(_tf("QuantizeAndDequantizeV4Grad", s.g, x, low, high, axis=s.attrs["axis"]))
 
 
@@ -178,7 +178,7 @@ GRADIENTS: dict[str, Callable[..., Gradients]] = {
     "NthElement": _nth_element,
     "ImageProjectiveTransformV2": _projective_transform,
     "ImageProjectiveTransformV3": _projective_transform,
-    "QuantizeAndDequantizeV4": _quantised_within_range,
+    "QuantizeAndDequantizeV4": _quantized_within_range,
     **dict.fromkeys(["QuantizeAndDequantize", "QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3"], _straight_through),
     **dict.fromkeys(["Sign", "OneHot", "Range", "LinSpace", "HSVToRGB", "RandomShuffle", "ResizeBilinearGrad"], _flat),
     **dict.fromkeys([f"FakeQuantWithMinMax{kind}Gradient" for kind in ("Args", "Vars", "VarsPerChannel")], _flat),

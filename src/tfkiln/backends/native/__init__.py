@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfkiln.backends.native.compiler import compile_function, profile_function
+    from tfkiln.backends.native.export.writer import write_library
     from tfkiln.backends.native.footprint import arena_bytes, workspace_bytes
-    from tfkiln.backends.native.library.writer import write_library
     from tfkiln.backends.native.toolchain import NO_COMPILER, find_compiler
 
 __all__ = [

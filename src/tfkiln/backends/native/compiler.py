@@ -7,10 +7,10 @@ import numpy as np
 
 from tfkiln.analysis.batches import batched_arguments
 from tfkiln.analysis.memory import ORDERED
+from tfkiln.backends.native.batch_splitting import plan_parts
 from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.executable import ENTRY, Executable, Program, load
-from tfkiln.backends.native.parts import plan_parts
 from tfkiln.backends.native.stages import lower
 from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.ir import Array, Function, Location, Value

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from tfkiln.analysis.bounds import Bounds
-from tfkiln.backends.native.library.blockers import library_blockers
-from tfkiln.backends.native.library.contents import compile_module
-from tfkiln.backends.native.lowering.memory import stored_bytes
+from tfkiln.backends.native.bufferize.memory import stored_bytes
+from tfkiln.backends.native.export.blockers import library_blockers
+from tfkiln.backends.native.export.contents import compile_module
 from tfkiln.errors import BlockedError
 from tfkiln.ir import Function, Module, Signature
 from tfkiln.ir.cloning import clone_module
-from tfkiln.transforms.randomness import seed_randomness
+from tfkiln.passes.randomness import seed_randomness
 
 
 def workspace_bytes(module: Module, given: Mapping[str, int]) -> int:

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from tfkiln.backends.native import tuned
+from tfkiln.backends.native import select
+from tfkiln.backends.native.bufferize.memory import MemoryPlan
+from tfkiln.backends.native.bufferize.ownership import insert_copies
 from tfkiln.backends.native.codegen.elements import has_scalar_form
-from tfkiln.backends.native.lowering import rewrites
-from tfkiln.backends.native.lowering.fusion import fuse
-from tfkiln.backends.native.lowering.memory import MemoryPlan
-from tfkiln.backends.native.lowering.ownership import insert_copies
-from tfkiln.backends.native.lowering.strands import pair_loops
+from tfkiln.backends.native.schedule import rewrites
+from tfkiln.backends.native.schedule.loop_fusion import fuse
+from tfkiln.backends.native.schedule.parallel_loops import pair_loops
 from tfkiln.core import definition_of
 from tfkiln.ir import Function, Op, Value
-from tfkiln.transforms.cse import merge_duplicates
-from tfkiln.transforms.dead_code import remove_dead_code
-from tfkiln.transforms.legalise import legalise
+from tfkiln.passes.legalise import legalise
+from tfkiln.passes.simplify.cse import merge_duplicates
+from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 
 def compiles_whole(function: Function) -> bool:
@@ -57,4 +57,4 @@ def _select_kernels(function: Function, is_compact: bool) -> None:
     rewrites.WIDENING.apply(function)
     rewrites.INDEXING.apply(function)
     merge_duplicates(function)
-    tuned.select_kernels(function, is_compact)
+    select.select_kernels(function, is_compact)

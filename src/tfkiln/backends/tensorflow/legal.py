@@ -8,9 +8,9 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Function, Op
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import F32, F64, I32, I64
+from tfkiln.passes.legalise import legalise
+from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.rewrite.driver import Rules
-from tfkiln.transforms.cse import merge_duplicates
-from tfkiln.transforms.legalise import legalise
 
 _rules = Rules()
 

@@ -7,12 +7,12 @@ from tfkiln.backends.tflite import (
     activations,
     chunking,
     complex_numbers,
-    fusion,
+    fused_operators,
     growth,
     in_place,
     lstm,
     narrow_weights,
-    quantised,
+    quantized,
     quotients,
     reshapes,
     state,
@@ -33,9 +33,9 @@ from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.errors import BlockedError, Blocker
 from tfkiln.ir import Dim, Function, Module, Op
 from tfkiln.ir.cloning import clone_function
+from tfkiln.passes.simplify.cse import merge_duplicates
+from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.rewrite.driver import Rules
-from tfkiln.transforms.cse import merge_duplicates
-from tfkiln.transforms.dead_code import remove_dead_code
 
 
 def to_tfl(core_module: Module, options: Options | None = None) -> Module:
@@ -138,14 +138,14 @@ def _expand(b: Builder, op: Op) -> Tensor | list[Tensor] | None:
 
 def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
     merge_duplicates(function)
-    fusion.rules.apply(function)
+    fused_operators.rules.apply(function)
     remove_dead_code(function)
-    fusion.activations.apply(function)
+    fused_operators.activations.apply(function)
     reshapes.merge(function)
     _drop(function, "core.require")  # The model's own are lowered by now; a rewrite's hold by construction.
     remove_dead_code(function)
     reshapes.lower_reshapes(function, equal)
-    quantised.use_integer_kernels(function)
+    quantized.use_integer_kernels(function)
     isolate_regions(function)
     in_place.write_in_place(function)
     for op in function.walk():

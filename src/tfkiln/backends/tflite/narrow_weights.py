@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tfkiln.core import Builder, Tensor, reshape
-from tfkiln.core.quantised import Grid, NarrowWeights, quantise
+from tfkiln.core.quantized import Grid, NarrowWeights, quantize
 from tfkiln.ir import Op
 from tfkiln.rewrite.driver import Rules
 
@@ -41,4 +41,4 @@ def reshape_before_rounding(b: Builder, op: Op) -> Tensor | None:
             return None
         value = step.operands[0]
     is_reduction = value.producer("core.mean", "core.reduce")
-    return quantise(reshape(b.wrap(value), op.result.type.shape), Grid.of(op)) if is_reduction else None
+    return quantize(reshape(b.wrap(value), op.result.type.shape), Grid.of(op)) if is_reduction else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfkiln.analysis.memory import ORDERED
 from tfkiln.backends.tflite import ordering
-from tfkiln.backends.tflite.quantised import Quantised
+from tfkiln.backends.tflite.quantized import Quantized
 from tfkiln.backends.tflite.versions import version_of
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.formats.flatbuffer_model import encode, pack_nibbles
@@ -148,12 +148,12 @@ class _Subgraph:
             tensor["shape_signature"] = [dim if isinstance(dim, int) else -1 for dim in type.shape]
         if (array := value.constant) is not None and array.size:
             tensor["buffer"] = self.model.buffer(array, as_nibbles=type.dtype.bits == 4)
-        if isinstance(type.dtype, Quantised):
+        if isinstance(type.dtype, Quantized):
             tensor["quantization"] = self._quantization(type.dtype, type.shape)
         tensor["is_variable"] = any(value in user.operands[LSTM_STATES] for user in value.users if user.kind == _LSTM)
         return tensor
 
-    def _quantization(self, dtype: Quantised, shape: Shape) -> Table:
+    def _quantization(self, dtype: Quantized, shape: Shape) -> Table:
         scales, axes = dtype.scales, dtype.varying_axes
         if len(axes) < 2:
             zero_points = np.full(scales.size, dtype.zero_point)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfkiln.backends.tensorflow.raiser import open_type
 from tfkiln.backends.tflite.converter import to_tfl
-from tfkiln.backends.tflite.quantised import Quantised
+from tfkiln.backends.tflite.quantized import Quantized
 from tfkiln.backends.tflite.serialise import serialise
 from tfkiln.formats.flatbuffer import Table, with_defaults
 from tfkiln.formats.flatbuffer_model import as_bytes
@@ -50,7 +50,7 @@ def _values(module: Module) -> Iterator[Value]:
 
 def _spelt(type: TensorType) -> TensorType:
     """With MLIR's quantised types: one scale, one for each index along an axis, or one for each block."""
-    if not isinstance(dtype := type.dtype, Quantised):
+    if not isinstance(dtype := type.dtype, Quantized):
         return type
 
     def grid(scales: Array) -> str:
@@ -70,5 +70,5 @@ def _parsed(type: TensorType) -> TensorType:
     shape = [size // blocks[axis] if axis in blocks else 1 for axis, size in enumerate(type.shape)] if blocks else []
     scales, zero_points = zip(*_SCALE.findall(match["grid"]), strict=True)
     bits, grid = int(match["bits"]), np.array(scales, np.float32).reshape(np.array(shape, int))
-    dtype = Quantised(f"int{bits}", "int", bits, match[0], scales=grid, zero_point=int(zero_points[0] or 0))
+    dtype = Quantized(f"int{bits}", "int", bits, match[0], scales=grid, zero_point=int(zero_points[0] or 0))
     return TensorType(dtype, type.dims)

@@ -1,6 +1,6 @@
 """The lowest version of each builtin that can run an op, so that a file loads on the oldest runtime possible."""
 
-from tfkiln.backends.tflite.quantised import Quantised
+from tfkiln.backends.tflite.quantized import Quantized
 from tfkiln.ir import Op, Value
 
 # The version that added a type, for the types that lowering lets through.
@@ -87,10 +87,10 @@ def _for_options(op: Op) -> int:
 
 
 def _is_per_channel(value: Value) -> bool:
-    return isinstance(dtype := value.type.dtype, Quantised) and bool(dtype.varying_axes)
+    return isinstance(dtype := value.type.dtype, Quantized) and bool(dtype.varying_axes)
 
 
 def _rescales_upwards(product: Op) -> bool:
     dtypes = [value.type.dtype for value in (*product.operands, product.result)]
-    scales = [dtype.scales.max() for dtype in dtypes if isinstance(dtype, Quantised)]
+    scales = [dtype.scales.max() for dtype in dtypes if isinstance(dtype, Quantized)]
     return len(scales) == 3 and bool(scales[0] * scales[1] >= scales[2])

@@ -18,7 +18,7 @@ from tfkiln.files import staged
 from tfkiln.ir import Block, Function, Module, Region, Shape, Signature, TensorType
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.text.spelling import quote
-from tfkiln.transforms.randomness import seed_randomness
+from tfkiln.passes.randomness import seed_randomness
 
 _GOAL = "becoming StableHLO"
 

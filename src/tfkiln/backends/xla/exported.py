@@ -14,7 +14,7 @@ from tfkiln.backends.xla.client import Devices
 from tfkiln.errors import Error
 from tfkiln.ir import Array, TensorType
 from tfkiln.ir.dtypes import DTYPES
-from tfkiln.transforms.randomness import fresh_seed
+from tfkiln.passes.randomness import fresh_seed
 
 _DTYPES = {dtype.mlir: dtype for dtype in DTYPES if dtype.is_numeric}
 

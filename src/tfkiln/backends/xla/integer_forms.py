@@ -7,9 +7,9 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.core.definitions import DEFINITIONS, define
 from tfkiln.ir import Function, Op, TensorType
 from tfkiln.ir.dtypes import F32, I32
+from tfkiln.passes.legalise import legalise
+from tfkiln.passes.quantize.units import integer_unit
 from tfkiln.rewrite.driver import Rules
-from tfkiln.transforms.legalise import legalise
-from tfkiln.transforms.quantise.units import integer_unit
 
 _layers, _weights = Rules(), Rules()
 

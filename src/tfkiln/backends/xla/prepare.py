@@ -5,11 +5,11 @@ from tfkiln.backends.xla.cpu_forms import CPU_FORMS
 from tfkiln.core.folding import is_symbolic
 from tfkiln.ir import Function, Op
 from tfkiln.ir.dtypes import F32
+from tfkiln.passes.legalise import legalise
+from tfkiln.passes.simplify.cse import merge_duplicates
+from tfkiln.passes.simplify.dead_code import remove_dead_code
+from tfkiln.passes.simplify.forwarding import forward_invariants
 from tfkiln.rewrite.driver import Rules
-from tfkiln.transforms.cse import merge_duplicates
-from tfkiln.transforms.dead_code import remove_dead_code
-from tfkiln.transforms.forwarding import forward_invariants
-from tfkiln.transforms.legalise import legalise
 
 
 def expand_composites(function: Function) -> None:

@@ -8,8 +8,8 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Block, Function, Op, Role, Value
 from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dtypes import I32
-from tfkiln.transforms import threading
-from tfkiln.transforms.forwarding import forward_invariants
+from tfkiln.passes.loops import carried_values
+from tfkiln.passes.simplify.forwarding import forward_invariants
 
 _CHECKS = ("core.check", "core.require", HOST_CALL)
 
@@ -47,7 +47,7 @@ class _Threader:
             elif op.role is Role.LOOP:
                 status = self._loop(op, status)
             elif op.role is Role.BRANCH:
-                status = threading.merge(op, [self.block(arm, status) for arm in op.blocks])
+                status = carried_values.merge(op, [self.block(arm, status) for arm in op.blocks])
         return status
 
     def _check(self, op: Op, status: Value) -> Value:
@@ -67,8 +67,8 @@ class _Threader:
 
     def _loop(self, op: Op, status: Value) -> Value:
         condition, body = op.blocks
-        in_condition, in_body, afterwards = threading.carry(op, status)
-        threading.set_yielded(op, in_body.index, self.block(body, in_body))
+        in_condition, in_body, afterwards = carried_values.carry(op, status)
+        carried_values.set_yielded(op, in_body.index, self.block(body, in_body))
         b = Builder(self.function, before=condition.terminator)
         proceed = b.wrap(condition.yielded[0]) & core.equal(b.wrap(in_condition), 0)
         condition.terminator.set_operands([proceed.value])
@@ -95,8 +95,8 @@ def _rotate(function: Function, loop: Op) -> None:
         return cloner.inline(condition, before.block, before)[0]
 
     first, again = computed(loop.operands, loop), computed(body.yielded, body.terminator)
-    in_condition, in_body, _ = threading.carry(loop, first)
-    threading.set_yielded(loop, in_body.index, again)
+    in_condition, in_body, _ = carried_values.carry(loop, first)
+    carried_values.set_yielded(loop, in_body.index, again)
     condition.terminator.set_operands([in_condition])
     for op in condition.ops()[-2::-1]:
         op.erase()

@@ -6,7 +6,7 @@ from typing import Any
 from tfkiln.errors import UnsupportedError
 from tfkiln.formats.flatbuffer_tflite import TENSOR_TYPES
 from tfkiln.formats.protos import parse_binary
-from tfkiln.importers.nodes import Graph
+from tfkiln.importers.tensorflow.nodes import Graph
 from tfkiln.importers.tflite.builtins import Spelling, unreadable
 from tfkiln.ir import Value
 from tfkiln.ir.dependencies import functions_named

@@ -137,11 +137,11 @@ class _SubgraphReader:
     def _real(self, at: int) -> Value:
         """Quantised ops are computed in float32, and their results are rounded to their grids."""
         tensor, value = self.tensors[at], self._stored(at)
-        if not tensors.is_quantised(tensor):
+        if not tensors.is_quantized(tensor):
             return value
         if value.constant is None:
             return tensors.to_real(self.emit, value, tensor)
-        return self.emit.constant(tensors.dequantised(value.constant, tensor, self.tensors, self.model.buffers), F32)
+        return self.emit.constant(tensors.dequantized(value.constant, tensor, self.tensors, self.model.buffers), F32)
 
     def _operator(self, kind: str, operator: Table, is_custom: bool) -> None:
         read, made = _listed(operator["inputs"]), _listed(operator["outputs"])
@@ -152,7 +152,7 @@ class _SubgraphReader:
             self.values.update(zip(made, results, strict=True))
             return
         types = [
-            TensorType(F32) if tensors.is_quantised(self.tensors[at]) else type
+            TensorType(F32) if tensors.is_quantized(self.tensors[at]) else type
             for at, type in zip(made, types, strict=True)
         ]
         tf = Spelling(self.emit, types, [tensors.type_of(self.tensors[at]).shape if at >= 0 else () for at in read])
@@ -163,7 +163,7 @@ class _SubgraphReader:
         states = read[LSTM_STATES] if kind == "unidirectional_sequence_lstm" else []
         for at, value in zip((*made, *states), results, strict=True):
             tensor = self.tensors[at]
-            self.values[at] = tensors.to_levels(self.emit, value, tensor) if tensors.is_quantised(tensor) else value
+            self.values[at] = tensors.to_levels(self.emit, value, tensor) if tensors.is_quantized(tensor) else value
 
     def _structural(self, kind: str, read: list[int], types: list[TensorType], options: Table) -> list[Value] | None:
         """Control flow, variables, and the other ops that take quantised tensors as they are."""

@@ -68,11 +68,11 @@ def _densified(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
 
 
 def _zero_point(tensor: Table) -> int:
-    zero_points = tensor["quantization"]["zero_point"] if is_quantised(tensor) else None
+    zero_points = tensor["quantization"]["zero_point"] if is_quantized(tensor) else None
     return 0 if zero_points is None else int(zero_points[0])
 
 
-def is_quantised(tensor: Table) -> bool:
+def is_quantized(tensor: Table) -> bool:
     parameters = tensor["quantization"]
     has_scales = parameters and (
         parameters["details"] or (parameters["scale"] is not None and parameters["scale"].size)
@@ -80,7 +80,7 @@ def is_quantised(tensor: Table) -> bool:
     return bool(has_scales) and dtype_of(tensor).is_integer
 
 
-def dequantised(array: Array, tensor: Table, tensors: Sequence[Table], buffers: Sequence[Array]) -> Array:
+def dequantized(array: Array, tensor: Table, tensors: Sequence[Table], buffers: Sequence[Array]) -> Array:
     parameters = tensor["quantization"]
     if parameters["details"]:
         _, blocks = parameters["details"]

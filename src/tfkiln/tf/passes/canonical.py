@@ -3,11 +3,11 @@
 from tfkiln.core import Lowered, Tensor
 from tfkiln.ir import Block, Function, Module, Op, Role, Value
 from tfkiln.ir.dependencies import is_pure
+from tfkiln.passes.optimise import clean_up
+from tfkiln.passes.simplify.dead_code import remove_dead_code
+from tfkiln.passes.simplify.forwarding import forward_invariants
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.shadow import Shadow
-from tfkiln.transforms.dead_code import remove_dead_code
-from tfkiln.transforms.forwarding import forward_invariants
-from tfkiln.transforms.optimise import clean_up
+from tfkiln.tf.value_analysis import Shadow
 
 _OBSERVE = "shadow.observe"
 

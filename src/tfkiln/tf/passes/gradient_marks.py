@@ -7,12 +7,12 @@ from typing import Any
 from tfkiln.core import Builder, NotConstantError, Tensor, summed_to
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Block, Function, Op, Role, Value
+from tfkiln.passes.autodiff import marks
+from tfkiln.passes.autodiff.activity import is_differentiable
 from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter, types_of
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.op_gradients import GRADIENTS, WITH_STATISTICS, Step
-from tfkiln.transforms.gradients import marks
-from tfkiln.transforms.gradients.activity import is_differentiable
 
 OVERRIDE = "_gradient_op_type"
 """The attribute with which `tf.custom_gradient` and `gradient_override_map` name another gradient for an op."""

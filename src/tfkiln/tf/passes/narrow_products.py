@@ -14,7 +14,7 @@ from tfkiln.tf.emitter import Emitter
 _WIDE = TensorType(I32)
 
 
-class _Quantised(NamedTuple):
+class _Quantized(NamedTuple):
     """Stands for `cast(values) - zero_point`."""
 
     values: Value
@@ -27,8 +27,8 @@ def replace_cast_hacks(module: Module) -> None:
         if (
             rewrite
             and len(op.operands) == 2
-            and (x := _quantised(op.operands[0]))
-            and (y := _quantised(op.operands[1]))
+            and (x := _quantized(op.operands[0]))
+            and (y := _quantized(op.operands[1]))
         ):
             emit = Emitter.ahead_of(op)
             if result := rewrite(emit, x, y, vocabulary.attributes(op)):
@@ -36,7 +36,7 @@ def replace_cast_hacks(module: Module) -> None:
                 op.replace(emit.retyped([result], [op.result.type]))
 
 
-def _quantised(value: Value) -> _Quantised | None:
+def _quantized(value: Value) -> _Quantized | None:
     """Where TensorFlow has no int32 kernel either, it is widened once more, to float32."""
     if (cast := value.producer("tf.Cast")) and (cast.operands[0].type.dtype, value.type.dtype) == (I32, F32):
         value = cast.operands[0]
@@ -50,7 +50,7 @@ def _quantised(value: Value) -> _Quantised | None:
     cast = value.producer("tf.Cast")
     if cast is None or value.type.dtype != I32 or cast.operands[0].type.dtype != I8:
         return None
-    return _Quantised(cast.operands[0], zero_point) if cast.operands[0].type.dims is not None else None
+    return _Quantized(cast.operands[0], zero_point) if cast.operands[0].type.dims is not None else None
 
 
 def _dimension_numbers(fields: dict[int, Any]) -> str:
@@ -63,7 +63,7 @@ def _wide(emit: Emitter, kind: str, *operands: Value | Any, **attrs: Any) -> Val
     return emit.value(kind, [x if isinstance(x, Value) else emit.constant(x) for x in operands], _WIDE, **attrs)
 
 
-def _dot(emit: Emitter, x: _Quantised, y: _Quantised, left: str, right: str, output: str) -> Value:
+def _dot(emit: Emitter, x: _Quantized, y: _Quantized, left: str, right: str, output: str) -> Value:
     """(x - a)(y - b) = xy - a sum(y) - b sum(x - a), with axes named as einsum names them."""
     batch = [label for label in output if label in left and label in right]
     summed = [label for label in left if label not in output]
@@ -93,14 +93,14 @@ def _less(emit: Emitter, product: Value, factor: int, total: Value) -> Value:
     return _wide(emit, "Sub", product, _wide(emit, "Mul", total, factor))
 
 
-def _einsum(emit: Emitter, x: _Quantised, y: _Quantised, attrs: dict[str, Any]) -> Value | None:
+def _einsum(emit: Emitter, x: _Quantized, y: _Quantized, attrs: dict[str, Any]) -> Value | None:
     left, right, output = terms = attrs["equation"].replace("->", ",").split(",")
     labels = "".join(terms)
     is_plain = all(len(set(term)) == len(term) for term in terms) and all(labels.count(label) > 1 for label in labels)
     return _dot(emit, x, y, left, right, output) if is_plain else None
 
 
-def _matmul(emit: Emitter, x: _Quantised, y: _Quantised, attrs: dict[str, Any]) -> Value:
+def _matmul(emit: Emitter, x: _Quantized, y: _Quantized, attrs: dict[str, Any]) -> Value:
     batches = [side.values.type.shape[:-2] for side in (x, y)]
     if all(batches) and (batches[0] != batches[1] or not all(isinstance(size, int) for size in batches[0])):
         x, y = _with_one_batch(emit, x, y)
@@ -111,7 +111,7 @@ def _matmul(emit: Emitter, x: _Quantised, y: _Quantised, attrs: dict[str, Any]) 
     return _dot(emit, x, y, left, right, output)
 
 
-def _with_one_batch(emit: Emitter, *sides: _Quantised) -> list[_Quantised]:
+def _with_one_batch(emit: Emitter, *sides: _Quantized) -> list[_Quantized]:
     """XLA's product does not broadcast."""
     ranks, shapes = [len(x.values.type.shape) - 2 for x in sides], [_wide(emit, "Shape", x.values) for x in sides]
     batches = (_wide(emit, "Slice", shape, [0], [rank]) for shape, rank in zip(shapes, ranks, strict=True))
@@ -123,7 +123,7 @@ def _with_one_batch(emit: Emitter, *sides: _Quantised) -> list[_Quantised]:
     return spread
 
 
-def _padded(emit: Emitter, x: _Quantised, spans: list[Any], attrs: dict[str, Any]) -> Value:
+def _padded(emit: Emitter, x: _Quantized, spans: list[Any], attrs: dict[str, Any]) -> Value:
     """Padding stands for zero, so it is done before the convolution, with the zero point."""
     (batch, *spatial, channels), strides = x.values.type.shape, attrs["strides"][1:-1]
     padding: Any = np.reshape(attrs.get("explicit_paddings") or [0] * (2 * len(spans) + 4), (-1, 2))
@@ -144,7 +144,7 @@ def _padded(emit: Emitter, x: _Quantised, spans: list[Any], attrs: dict[str, Any
     return emit.value("PadV2", operands, TensorType(I8, (batch, *[OPEN] * len(spatial), channels)))
 
 
-def _convolution(emit: Emitter, x: _Quantised, kernel: _Quantised, attrs: dict[str, Any]) -> Value | None:
+def _convolution(emit: Emitter, x: _Quantized, kernel: _Quantized, attrs: dict[str, Any]) -> Value | None:
     weights, (*window, depth, width), channels = kernel.values, kernel.values.type.shape, x.values.type.shape[-1]
     is_known = weights.type.is_static and isinstance(channels, int)
     if kernel.zero_point or not is_known or not attrs["data_format"].endswith("C"):
@@ -164,7 +164,7 @@ def _convolution(emit: Emitter, x: _Quantised, kernel: _Quantised, attrs: dict[s
     return _less(emit, product, x.zero_point, total)
 
 
-def _depthwise(emit: Emitter, x: _Quantised, kernel: _Quantised, attrs: dict[str, Any]) -> Value | None:
+def _depthwise(emit: Emitter, x: _Quantized, kernel: _Quantized, attrs: dict[str, Any]) -> Value | None:
     return _convolution(emit, x, kernel, attrs | {"is_depthwise": True})
 
 

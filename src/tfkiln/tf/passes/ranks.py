@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from tfkiln.core.tangles import TangledSizesError
+from tfkiln.core.broadcast_constraints import TangledSizesError
 from tfkiln.errors import Error
 from tfkiln.ir import OPEN, Function, Module, Op, Signature, TensorType, Value
 from tfkiln.ir.dtypes import BOOL, F32, I32, I64

@@ -5,7 +5,7 @@ from tfkiln.ir import OPEN, BareType, Module, Op, Shape, TensorType, Value
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.text.printer import function_types
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.shadow import Shadow
+from tfkiln.tf.value_analysis import Shadow
 from tfkiln.tf.vocabulary import WRAPPERS
 
 

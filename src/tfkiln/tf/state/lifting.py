@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tfkiln.ir import Block, Function, Op, Role, TensorType, Value
 from tfkiln.ir.cloning import Cloner
+from tfkiln.passes.loops import carried_values
 from tfkiln.tf.emitter import Emitter
 from tfkiln.tf.state.aliases import is_handle
-from tfkiln.transforms import threading
 
 READ, ASSIGN = "tf.ReadVariableOp", "tf.AssignVariableOp"
 
@@ -107,7 +107,7 @@ def _lift_from_arms(op: Op, handles: list[Value]) -> None:
         incoming = before.value(READ, [handle], type) if is_needed else None
         outgoing = [arm.dissolve(incoming) for arm in accesses]
         if is_written:
-            after.op(ASSIGN, [handle, threading.merge(op, [value for value in outgoing if value], type)])
+            after.op(ASSIGN, [handle, carried_values.merge(op, [value for value in outgoing if value], type)])
 
 
 def _lift_from_loop(loop: Op, handles: list[Value], slots: dict[Value, int]) -> None:
@@ -127,14 +127,14 @@ def _lift_from_loop(loop: Op, handles: list[Value], slots: dict[Value, int]) -> 
             continue
         slot = _carry_in_place(loop, slots.pop(handle), initial) if handle in slots else _carry(loop, initial)
         test.dissolve(condition.arguments[slot])
-        threading.set_yielded(loop, slot, step.dissolve(body.arguments[slot]) or initial)
+        carried_values.set_yielded(loop, slot, step.dissolve(body.arguments[slot]) or initial)
         if step.write:
             after.op(ASSIGN, [handle, loop.results[slot]])
-    threading.drop(loop, set(slots.values()))
+    carried_values.drop(loop, set(slots.values()))
 
 
 def _carry(loop: Op, initial: Value) -> int:
-    threading.carry(loop, initial)
+    carried_values.carry(loop, initial)
     return len(loop.results) - 1
 
 
@@ -153,7 +153,7 @@ def capture_carried_handles(loop: Op) -> dict[Value, int]:
         if is_handle(handle) and body.yielded[slot] in (handle, body.arguments[slot]):
             for values in (loop.results, *(block.arguments for block in loop.blocks)):
                 values[slot].replace_uses(handle)
-            threading.set_yielded(loop, slot, body.arguments[slot])
+            carried_values.set_yielded(loop, slot, body.arguments[slot])
             slots.setdefault(handle, slot)
     return slots
 
@@ -167,7 +167,7 @@ def _test_at_the_end(loop: Op) -> None:
 
     first, following = test(loop.operands, loop), test(body.yielded, body.terminator)
     slot = _carry(loop, first)
-    threading.set_yielded(loop, slot, following)
+    carried_values.set_yielded(loop, slot, following)
     condition.terminator.set_operands([condition.arguments[slot]])
     for op in reversed(condition.ops()[:-1]):
         op.erase()

@@ -6,7 +6,7 @@ from tfkiln.backends.native.codegen import elements
 from tfkiln.backends.native.codegen.elements import VECTOR_TYPES, c_type
 from tfkiln.backends.native.codegen.spaces import Space
 from tfkiln.backends.native.codegen.text import Lines
-from tfkiln.backends.native.lowering.nests import Access, Nest, Node, Store
+from tfkiln.backends.native.schedule.nests import Access, Nest, Node, Store
 from tfkiln.ir import Dim, DType, Value
 from tfkiln.ir.dtypes import BOOL, F32, I32, I64
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from tfkiln.backends.host_calls import HOST_CALL
+from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native.bufferize.memory import FIRST_SLOT, MemoryPlan
 from tfkiln.backends.native.codegen.elements import c_type
 from tfkiln.backends.native.codegen.host_calls import write_host_call
 from tfkiln.backends.native.codegen.scopes import Scope
 from tfkiln.backends.native.codegen.steps import STEPS, fail, shown_sizes, writes
 from tfkiln.backends.native.codegen.text import comment
 from tfkiln.backends.native.codegen.unit import Unit
-from tfkiln.backends.native.lowering import ops
-from tfkiln.backends.native.lowering.memory import FIRST_SLOT, MemoryPlan
-from tfkiln.backends.native.tuned import KERNEL
+from tfkiln.backends.native.select import KERNEL
 from tfkiln.ir import Block, Function, Op, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
 
@@ -53,7 +53,7 @@ def _take_inputs(scope: Scope, arguments: Sequence[Value], labels: Sequence[str]
                 fail(
                     scope, "KILN_BAD_ARGUMENT", label.replace("{}", "{ }") + " has shape {}, where {} is needed", shown
                 )
-        if ops.is_scalar(argument):
+        if vocabulary.is_scalar(argument):
             scope.declare_scalar(argument, f"*(const {c_type(argument.type.dtype)} *)inputs[{at}].data")
         else:
             scope.point(argument, f"inputs[{at}].data")
@@ -76,10 +76,10 @@ def _work_of(op: Op) -> str:
     """What an op does, if that can take any time."""
     if op.name == KERNEL:
         return str(op.attrs["call"].function).removeprefix("kiln_")
-    if op.name == ops.NEST and (nest := op.attrs["nest"]).extents:
+    if op.name == vocabulary.NEST and (nest := op.attrs["nest"]).extents:
         kinds = [node.kind for node in nest.nodes if node.operands] + list(nest.fold or ())
         return f"loop({' '.join(dict.fromkeys(kinds)) or 'move'})"
-    return op.kind if op.name in (ops.COPY, ops.SMALLEST, "core.nonzero", "core.grow") else ""
+    return op.kind if op.name in (vocabulary.COPY, vocabulary.SMALLEST, "core.nonzero", "core.grow") else ""
 
 
 def _sizes_passed(scope: Scope, op: Op, sources: Sequence[Value], targets: Sequence[Value]) -> dict[str, str]:
@@ -93,8 +93,8 @@ def _sizes_passed(scope: Scope, op: Op, sources: Sequence[Value], targets: Seque
 
 
 def _hand_over(scope: Scope, op: Op, block: Block) -> None:
-    """Give what `block` yields to its heirs, all at once."""
-    sources, targets = block.yielded, ops.heirs(block.terminator)
+    """Give what `block` yields to its aliased_results, all at once."""
+    sources, targets = block.yielded, vocabulary.aliased_results(block.terminator)
     moves = [
         ("int64_t", scope.sizes.variable(symbol), size)
         for symbol, size in _sizes_passed(scope, op, sources, targets).items()
@@ -102,7 +102,7 @@ def _hand_over(scope: Scope, op: Op, block: Block) -> None:
     moves += [
         (c_type(target.type.dtype), scope.element(target), scope.element(source))
         for source, target in zip(sources, targets, strict=True)
-        if ops.is_scalar(target)
+        if vocabulary.is_scalar(target)
     ]
     scope.lines.add(*[f"{to} = {scope.variable(f'const {type}', value)};" for type, to, value in moves])
     for first, second in scope.memory.exchanges[block.terminator]:
@@ -115,7 +115,7 @@ def _loop(scope: Scope, op: Op) -> None:
     for symbol, size in _sizes_passed(scope, op, op.operands, body.arguments).items():
         scope.sizes.declare(symbol, size)
     for initial, *carried in zip(op.operands, body.arguments, condition.arguments, op.results, strict=True):
-        if ops.is_scalar(carried[0]):
+        if vocabulary.is_scalar(carried[0]):
             scope.declare_scalar(carried[0], scope.element(initial), *carried[1:])
     with scope.sizes.scope("for (;;)"):
         _write_block(scope, condition)
@@ -127,7 +127,7 @@ def _loop(scope: Scope, op: Op) -> None:
 def _declare_results(scope: Scope, op: Op) -> None:
     for symbol in op.binds:
         scope.sizes.declare(symbol)
-    for result in filter(ops.is_scalar, op.results):
+    for result in filter(vocabulary.is_scalar, op.results):
         scope.declare_scalar(result)
 
 
@@ -140,7 +140,7 @@ def _branch(scope: Scope, op: Op) -> None:
             _hand_over(scope, op, arm)
 
 
-@writes(ops.SIDE_BY_SIDE)
+@writes(vocabulary.SIDE_BY_SIDE)
 def _side_by_side(scope: Scope, op: Op) -> None:
     _declare_results(scope, op)
     strands = ", ".join(_strand(scope, block) for block in op.blocks)
@@ -154,7 +154,7 @@ def _strand(outer: Scope, block: Block) -> str:
     symbols = sorted(set().union(*map(symbols_used, work)))
     used = dict.fromkeys(value for op in work for value in values_used(op))
     captured = [value for value in used if value.block is not block and value.constant is None]
-    captured += filter(ops.is_scalar, ops.heirs(block.terminator))
+    captured += filter(vocabulary.is_scalar, vocabulary.aliased_results(block.terminator))
     name, scope = f"kiln_strand_{len(unit.functions)}", Scope(unit, outer.memory)
     parameters = "kiln_context *context, const kiln_thread *thread, const kiln_argument *arguments"
     with scope.sizes.scope(f"static kiln_status {name}({parameters})"):

@@ -10,7 +10,7 @@ from tfkiln.backends.native.codegen.bodies import Body, Names, can_vectorise
 from tfkiln.backends.native.codegen.elements import c_type, literal, scalar_form
 from tfkiln.backends.native.codegen.spaces import Space
 from tfkiln.backends.native.codegen.text import Lines
-from tfkiln.backends.native.lowering.nests import Nest
+from tfkiln.backends.native.schedule.nests import Nest
 from tfkiln.core.reductions import identity_of
 from tfkiln.ir import Dim, DType, Value
 from tfkiln.ir.dims import ceil_div, product

@@ -2,12 +2,12 @@
 
 from itertools import count
 
+from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native.bufferize.memory import MemoryPlan, stored_shape
 from tfkiln.backends.native.codegen.elements import c_type, literal, width_of
 from tfkiln.backends.native.codegen.sizes import Sizes
 from tfkiln.backends.native.codegen.text import Lines
 from tfkiln.backends.native.codegen.unit import Unit
-from tfkiln.backends.native.lowering import ops
-from tfkiln.backends.native.lowering.memory import MemoryPlan, stored_shape
 from tfkiln.ir import Dim, Value
 
 
@@ -65,7 +65,7 @@ class Scope:
         return self._pointers[value]
 
     def make_room(self, value: Value, kept: str = "0") -> None:
-        if ops.is_scalar(value):
+        if vocabulary.is_scalar(value):
             self.declare_scalar(value)
         else:
             self.reserve(value, kept)

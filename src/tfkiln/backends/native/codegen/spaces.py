@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from tfkiln.backends.native.lowering.nests import Nest, loop_index
+from tfkiln.backends.native.schedule.nests import Nest, loop_index
 from tfkiln.ir import Dim
 from tfkiln.ir.dims import substitute
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native.bufferize.memory import stored_shape
 from tfkiln.backends.native.codegen.bodies import Body
 from tfkiln.backends.native.codegen.elements import scalar_form, width_of
 from tfkiln.backends.native.codegen.loops import Loop
 from tfkiln.backends.native.codegen.scopes import Scope
 from tfkiln.backends.native.codegen.spaces import Space
 from tfkiln.backends.native.codegen.text import string_literal
-from tfkiln.backends.native.lowering import ops
-from tfkiln.backends.native.lowering.memory import stored_shape
-from tfkiln.backends.native.tuned import KERNEL
+from tfkiln.backends.native.select import KERNEL
 from tfkiln.ir import Dim, Op, Shape, Value
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import I64
@@ -33,7 +33,7 @@ def _constant(scope: Scope, op: Op) -> None:
     """It is spelt out where it is used."""
 
 
-@writes(ops.EMPTY, "core.dims")
+@writes(vocabulary.EMPTY, "core.dims")
 def _fill(scope: Scope, op: Op) -> None:
     scope.make_room(op.result)
     for at, dim in enumerate(op.attrs.get("values", ())):
@@ -41,12 +41,12 @@ def _fill(scope: Scope, op: Op) -> None:
         scope.lines.add(f"{scope.address(op.result)}[{at}] = {element};")
 
 
-@writes(ops.VIEW)
+@writes(vocabulary.VIEW)
 def _view(scope: Scope, op: Op) -> None:
     scope.point(op.result, scope.address(op.operands[0], op.attrs["offset"]))
 
 
-@writes(ops.COPY)
+@writes(vocabulary.COPY)
 def _copy(scope: Scope, op: Op) -> None:
     scope.make_room(op.result)
     scope.lines.add(f"memcpy({scope.address(op.result)}, {scope.address(op.operands[0])}, {scope.bytes(op.result)});")
@@ -62,10 +62,10 @@ def _view_unless(scope: Scope, condition: str, op: Op, offset: Dim = 0) -> Itera
         yield
 
 
-@writes(ops.FITTED)
+@writes(vocabulary.FITTED)
 def _fitted(scope: Scope, op: Op) -> None:
     (x,), result = op.operands, op.result
-    if ops.is_scalar(result):
+    if vocabulary.is_scalar(result):
         scope.declare_scalar(result, f"{scope.size(product(x.type.shape))} ? {scope.address(x)}[0] : 0")
         return
     with _view_unless(scope, f"{scope.size(x.type.shape[op.attrs['axis']])} < {scope.size(op.attrs['size'])}", op):
@@ -73,7 +73,7 @@ def _fitted(scope: Scope, op: Op) -> None:
         scope.lines.add(f"memset({scope.address(result)}, 0, {size});")
 
 
-@writes(ops.NEST)
+@writes(vocabulary.NEST)
 def _nest(scope: Scope, op: Op) -> None:
     nest = op.attrs["nest"]
     if "unless_dense" in op.attrs:
@@ -83,7 +83,7 @@ def _nest(scope: Scope, op: Op) -> None:
     for result in op.results:
         if result not in nest.updated:
             scope.make_room(result)
-        elif ops.is_scalar(result):
+        elif vocabulary.is_scalar(result):
             scope.declare_scalar(result, scope.element(op.operands[nest.updated.index(result)]))
     if nest.extents or nest.fold:
         _call_loop(scope, op)
@@ -122,7 +122,7 @@ def _kernel(scope: Scope, op: Op) -> None:
     scope.lines.add(f"{{ {call.render('thread', operands, results, scope.size)} }}")
 
 
-@writes(ops.SMALLEST)
+@writes(vocabulary.SMALLEST)
 def _smallest(scope: Scope, op: Op) -> None:
     (keys,), (*rows, count) = op.operands, op.result.type.shape
     scope.unit.sources.add("ordering.c")

@@ -111,12 +111,12 @@ def _cast(b: Builder, out: TensorType, x: Tensor, dtype: DType) -> Tensor | None
 
 
 @lowers("quantise")
-def _quantise(_: Builder, out: TensorType, x: Tensor, **grid: float) -> Tensor:
+def _quantize(_: Builder, out: TensorType, x: Tensor, **grid: float) -> Tensor:
     return tfl("quantize", out, x, **grid)
 
 
 @lowers("dequantise")
-def _dequantise(_: Builder, out: TensorType, x: Tensor, **grid: float) -> Tensor:
+def _dequantize(_: Builder, out: TensorType, x: Tensor, **grid: float) -> Tensor:
     return tfl("dequantize", out, x, **grid)
 
 

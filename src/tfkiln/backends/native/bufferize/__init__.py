@@ -1,0 +1,1 @@
+"""Bufferisation: gives each tensor a place in memory."""

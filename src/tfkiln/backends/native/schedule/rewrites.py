@@ -1,0 +1,176 @@
+"""Restates core's remaining primitives as views, writes into windows and reductions, which all fuse into loop nests."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from tfkiln import core
+from tfkiln.backends.native import vocabulary
+from tfkiln.core import Builder, Tensor, with_dim
+from tfkiln.ir import Dim, DType, Op, Shape, TensorType
+from tfkiln.ir.dims import max_dim, min_dim, provably_le
+from tfkiln.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64
+from tfkiln.rewrite.driver import Rules
+
+INDEXING = Rules()
+"""Applied before kernels are chosen, so that they read windows where those lie."""
+REMAINDER = Rules(INDEXING)
+
+_TOP_BIT = 1 << 63
+
+
+def _insert(b: Builder, name: str, operands: Sequence[Tensor], dtype: DType, shape: Shape, **attrs: Any) -> Tensor:
+    (result,) = b.insert(name, operands, [TensorType(dtype, shape)], attrs)
+    return result
+
+
+def _fitted(x: Tensor, axis: int, size: Dim) -> Tensor:
+    if provably_le(size, x.shape[axis]):
+        return x
+    shape = with_dim(x.shape, axis, max_dim(x.shape[axis], size))
+    return _insert(x.builder, vocabulary.FITTED, [x], x.dtype, shape, axis=axis, size=size)
+
+
+def _as_index(index: Tensor) -> Tensor:
+    if index.dtype == U64:
+        index = core.minimum(index, _TOP_BIT - 1)
+    return index if index.dtype in (I32, I64) else index.astype(I64)
+
+
+def _start(start: Tensor, extent: Dim, size: Dim) -> Dim:
+    """Where a window starts once it has been moved to fit."""
+    return min_dim(start.builder.emit("size", _as_index(start)).shape[0], max_dim(extent - size, 0))
+
+
+def _window(x: Tensor, starts: Sequence[Tensor], axes: Sequence[int], sizes: Sequence[Dim]) -> Tensor:
+    firsts, shape = [0 * dim for dim in x.shape], list(x.shape)
+    for start, axis, size in zip(starts, axes, sizes, strict=True):
+        firsts[axis], shape[axis] = _start(start, x.shape[axis], size), size
+        x = _fitted(x, axis, size)
+    return x.builder.emit("slice", x, starts=tuple(firsts), sizes=tuple(shape), strides=(1,) * x.rank)
+
+
+def _write(x: Tensor, update: Tensor, starts: Sequence[Dim], room: Dim = 0) -> Tensor:
+    room = 0 if provably_le(0, room) else room
+    return _insert(x.builder, vocabulary.WRITE, [x, update], x.dtype, x.shape, starts=tuple(starts), room=room)
+
+
+@INDEXING.on("dynamic_slice")
+def slice_at_symbols(b: Builder, op: Op) -> Tensor:
+    x, *starts = b.operands(op)
+    return _window(x, starts, op.attrs["axes"], op.attrs["sizes"])
+
+
+@INDEXING.on("gather")
+def gather_from_something(b: Builder, op: Op) -> Tensor | None:
+    """One row is a slice. Otherwise there must be a row to clamp the indices to."""
+    (x, indices), axis = b.operands(op), op.attrs["axis"]
+    if indices.size == 1:
+        row = _window(x, [core.reshape(indices, ())], [axis], [1])
+        return b.emit("reshape", row, shape=op.result.type.shape)
+    rows, picks = _fitted(x, axis, 1), _as_index(indices)
+    return None if rows is x and picks is indices else b.emit("gather", rows, picks, **op.attrs)
+
+
+@REMAINDER.on("dynamic_update_slice")
+def write_at_symbols(b: Builder, op: Op) -> Tensor:
+    x, update, *starts = b.operands(op)
+    firsts, axes = [0 * dim for dim in x.shape], op.attrs["axes"]
+    for start, axis in zip(starts, axes, strict=True):
+        firsts[axis] = _start(start, x.shape[axis], update.shape[axis])
+    spare: list[Dim] = [0, *(x.shape[axis] - update.shape[axis] for axis in axes)]
+    return _write(x, update, firsts, reduce(min_dim, spare))
+
+
+@REMAINDER.on("concat")
+def write_each_part(b: Builder, op: Op) -> Tensor:
+    axis, type = op.attrs["axis"], op.result.type
+    whole, starts = _insert(b, vocabulary.EMPTY, [], type.dtype, type.shape), [0 * dim for dim in type.shape]
+    for part in b.operands(op):
+        whole = _write(whole, part, starts)
+        starts[axis] += part.shape[axis]
+    return whole
+
+
+@REMAINDER.on("pad")
+def write_into_padding(b: Builder, op: Op) -> Tensor:
+    x, value = b.operands(op)
+    return _write(b.full(op.result.type.shape, value), x, [low for low, _ in op.attrs["padding"]])
+
+
+def _accumulable(x: Tensor) -> Tensor:
+    return x.astype(F32) if x.dtype in (F16, BF16) else x
+
+
+WIDENING = Rules()
+"""Sums of products of 16-bit floats are taken in float32, for which there are kernels."""
+
+
+@WIDENING.on("matmul", "conv")
+def widen_products(b: Builder, op: Op) -> Tensor | None:
+    dtype = op.result.type.dtype
+    if dtype not in (F16, BF16):
+        return None
+    return b.emit(op.kind, *map(_accumulable, b.operands(op)), **op.attrs).astype(dtype)
+
+
+@REMAINDER.on("matmul")
+def sum_products(b: Builder, op: Op) -> Tensor:
+    def swapped(matrix: Tensor, swap: bool) -> Tensor:
+        return core.move_axis(matrix, -1, -2) if swap else matrix
+
+    x, y = b.operands(op)
+    x, y = swapped(x, op.attrs["transpose_x"]), swapped(y, op.attrs["transpose_y"])
+    return core.reduce(b.emit("mul", core.expand_dims(x, -1), core.expand_dims(y, -3)), "sum", [-2])
+
+
+@REMAINDER.on("conv")
+def sum_over_windows(b: Builder, op: Op) -> Tensor:
+    (x, kernel), shape, groups = b.operands(op), op.result.type.shape, op.attrs["groups"]
+    *window, depth, outputs = kernel.shape
+    x = core.pad(x, [(0, 0), *op.attrs["padding"], (0, 0)])
+    steps = {name: op.attrs[name] for name in ("strides", "dilations")}
+    seen = _insert(b, vocabulary.WINDOWS, [x], x.dtype, (*shape[:-1], *window, x.shape[-1]), **steps)
+    seen = core.move_axis(b.emit("reshape", seen, shape=(*seen.shape[:-1], groups, depth, 1)), -3, -2)
+    products = b.emit("mul", seen, b.emit("reshape", kernel, shape=(*window, depth, groups, outputs // groups)))
+    return b.emit("reshape", core.reduce(products, "sum", range(len(shape) - 1, products.rank - 2)), shape=shape)
+
+
+def _sort_keys(x: Tensor) -> Tensor:
+    """Unsigned integers in the order of `x`, with NaN last and the two zeros equal."""
+    if x.dtype.kind in ("bool", "uint"):
+        return x.astype(U64)
+    if x.dtype.is_integer:
+        return core.bitcast(x.astype(I64), U64) ^ _TOP_BIT
+    wide = x.astype(F64)
+    bits = core.bitcast(abs(wide), U64)
+    return core.select(core.equal(wide, wide), core.select(wide < 0, _TOP_BIT - bits, _TOP_BIT + bits), U64.highest)
+
+
+@REMAINDER.on("argsort")
+def sort_by_keys(b: Builder, op: Op) -> Tensor:
+    return _insert(b, vocabulary.SMALLEST, [_sort_keys(b.wrap(op.operands[0]))], I32, op.result.type.shape)
+
+
+@REMAINDER.on("top_k")
+def select_by_keys(b: Builder, op: Op) -> list[Tensor]:
+    (x,) = b.operands(op)
+    positions = _insert(b, vocabulary.SMALLEST, [~_sort_keys(x)], I32, op.results[1].type.shape)
+    return [core.gather(x, positions, -1, batch_dims=x.rank - 1), positions]
+
+
+@REMAINDER.on("size", "grow", "scatter")
+def widen_index(b: Builder, op: Op) -> None:
+    operands, at = list(op.operands), 0 if op.kind == "size" else 1
+    operands[at] = _as_index(b.wrap(operands[at])).value
+    op.set_operands(operands)
+
+
+@REMAINDER.on("check")
+def show_printable(b: Builder, op: Op) -> None:
+    def printable(x: Tensor) -> Tensor:
+        if x.dtype in (BOOL, I32, I64, U64, F32, F64):
+            return x
+        return x.astype(I64) if x.dtype.is_integer else core.real(x).astype(F64)
+
+    op.set_operands(printable(x).value for x in b.operands(op))

@@ -1,0 +1,225 @@
+"""Products of two computed tensors: on their own, or as the two halves of attention."""
+
+from dataclasses import dataclass, field
+
+from tfkiln import core
+from tfkiln.backends.native.select.calls import Struct, struct
+from tfkiln.backends.native.select.epilogues import scalar_of
+from tfkiln.backends.native.select.plan import Plan
+from tfkiln.backends.native.select.views import View, view_of
+from tfkiln.core import Tensor
+from tfkiln.ir import Dim, Op, Shape, Value
+from tfkiln.ir.dims import product
+
+
+def select_matmul(plan: Plan, op: Op) -> None:
+    *stack, rows, columns = op.result.type.shape
+    depth = op.operands[0].type.shape[-1 - op.attrs["transpose_x"]]
+    batch = product(stack)
+    if len(op.operands[1].type.shape) == 2 and not op.attrs["transpose_x"]:
+        batch, rows = 1, batch * rows
+    a = _describe_stack(op.operands[0], (batch, rows, depth), op.attrs["transpose_x"])
+    shared = len(op.operands[1].type.shape) == 2
+    b = _describe_stack(op.operands[1], (1 if shared else batch, depth, columns), op.attrs["transpose_y"])
+    layer = struct("kiln_matmul_layer", batch=batch, rows=rows, depth=depth, columns=columns, a=a, b=b, y=op.result)
+    plan.call("kiln_matmul", layer, op.result, [op])
+
+
+def _describe_stack(value: Value, shape: Shape, transposed: bool) -> Struct:
+    """`kiln_stack`. `shape` is after the transposition."""
+    order = slice(None, None, -1 if transposed else 1)
+    stored = (shape[0], *shape[1:][order])
+    view = view_of(value)
+    strides = view.strides(stored)
+    if strides is None:
+        view, strides = View.whole(value), (stored[1] * stored[2] * (stored[0] != 1), stored[2], 1)
+    row, column = (1 if size == 1 else stride for size, stride in zip(shape[1:], strides[1:][order], strict=True))
+    return struct(values=view.start, matrix=strides[0], row=row, column=column)
+
+
+@dataclass
+class _Scores:
+    """What goes into a softmax: `scale` and `gain` times a product, or its transpose, plus masks."""
+
+    product: Op | None = None
+    transposed: bool = False
+    scale: float = 1.0
+    masks: list[tuple[Value, Shape, float]] = field(default_factory=list)
+    """Each with the shape that it broadcasts to, and its factor."""
+    gain: tuple[Value, Shape] | None = None
+    ops: list[Op] = field(default_factory=list)
+
+
+def select_attention(plan: Plan, softmax: Op) -> None:
+    """matmul(softmax(matmul(q, k') * scale * gain + mask), v)"""
+    scores, weights, between = _trace_scores(plan, softmax), softmax.result, []
+    while (second := plan.next_op(weights)) and second.name == "core.reshape":
+        between.append(second)
+        weights = second.result
+    first = scores.product
+    if not first or not second or second.name != "core.matmul" or second.operands.count(weights) != 1:
+        return
+    if second.operands[0] is not weights or second.attrs["transpose_x"]:
+        return
+    b = plan.builder(second)
+    q, k = _oriented(b.wrap(first.operands[0]), first.attrs["transpose_x"]), b.wrap(first.operands[1])
+    k, v = (
+        _oriented(k, not first.attrs["transpose_y"]),
+        _oriented(b.wrap(second.operands[1]), second.attrs["transpose_y"]),
+    )
+    q, k = (k, q) if scores.transposed else (q, k)
+    stack, (queries, key_size), (keys, value_size) = product(q.shape[:-2]), q.shape[-2:], v.shape[-2:]
+    lined_up = softmax.result.type.shape[-1] == keys == k.shape[-2] and weights.type.shape[-2] == queries
+    if not lined_up or not stack == product(k.shape[:-2]) == product(v.shape[:-2]):
+        return
+    if not isinstance(key_size, int) or not isinstance(value_size, int):
+        return
+
+    inputs = {"q": q, **_old_and_new(k, v)}
+    if scores.gain:
+        inputs["gain"] = _spread(b.wrap(scores.gain[0]), scores.gain[1], (*q.shape[:-1], keys))
+    if scores.masks:
+        inputs["mask"] = _joined_mask(b, scores, (*q.shape[:-1], keys))
+    views = {name: view_of(tensor.value, second.block) for name, tensor in inputs.items()}
+    sizes = {name: tensor.shape[-2:] for name, tensor in inputs.items()} | {"y": (queries, value_size)}
+    after, written = _trace_output(plan, second)
+    batch, heads = _split_stack(stack, [*views.values(), written], [*(sizes[name] for name in views), sizes["y"]])
+    described = {
+        name: _describe_heads(view, (batch, heads, *sizes[name]))
+        or _describe_dense(inputs[name].value, heads, sizes[name])
+        for name, view in views.items()
+    }
+    y = _describe_heads(written, (batch, heads, *sizes["y"]))
+    layer = struct(
+        "kiln_attention_layer",
+        batch=batch,
+        heads=heads,
+        queries=queries,
+        keys=keys,
+        new_keys=sizes["new_k"][0] if "new_k" in sizes else None,
+        key_size=key_size,
+        value_size=value_size,
+        scale=scores.scale,
+        **described,
+        y=y or _describe_dense(second.result, heads, sizes["y"]),
+    )
+    covered = [softmax, *scores.ops, *between, second, *(after if y else [])]
+    plan.call(
+        "kiln_attention", layer, covered[-1].result, covered, 256 * (key_size + value_size) + 128 * (value_size + 16)
+    )
+
+
+def _oriented(x: Tensor, transposed: bool) -> Tensor:
+    return core.move_axis(x, -1, -2) if transposed else x
+
+
+def _old_and_new(k: Tensor, v: Tensor) -> dict[str, Tensor]:
+    """Keys and values, without the concatenation that joins a cache to those of the latest tokens."""
+    first, second = _two_parts(k), _two_parts(v)
+    if first and second and first[0].shape[-2] == second[0].shape[-2]:
+        return {"k": first[0], "new_k": first[1], "v": second[0], "new_v": second[1]}
+    return {"k": k, "v": v}
+
+
+def _two_parts(x: Tensor) -> list[Tensor]:
+    reshape = x.value.producer("core.reshape")
+    concat = (reshape.operands[0] if reshape else x.value).producer("core.concat")
+    if concat is None or len(concat.operands) != 2 or concat.result.type.shape[concat.attrs["axis"] :] != x.shape[-2:]:
+        return []
+    return x.builder.operands(concat)
+
+
+def _trace_scores(plan: Plan, softmax: Op) -> _Scores:
+    scores, x = _Scores(), softmax.operands[0]
+    while (op := x.op) and op not in plan.claimed and plan.next_op(x):
+        scores.ops.append(op)
+        inner = _inner_operand(op)
+        if op.name == "core.matmul":
+            scores.product = op
+        if inner is None or not _step_back(scores, op, inner):
+            break
+        x = inner
+    return scores
+
+
+def _inner_operand(op: Op) -> Value | None:
+    """The operand through which a product may be reached."""
+    if op.name in ("core.reshape", "core.transpose"):
+        return op.operands[0]
+    if op.name not in ("core.add", "core.sub", "core.mul", "core.div") or op.operands[0] is op.operands[1]:
+        return None
+    candidates = op.operands[:1] if op.kind in ("sub", "div") else op.operands
+    return next((x for x in candidates if x.type == op.result.type and x.constant is None and x.sole_user), None)
+
+
+def _step_back(scores: _Scores, op: Op, inner: Value) -> bool:
+    shape = op.result.type.shape
+    if op.kind == "transpose":
+        scores.transposed = not scores.transposed
+        return tuple(op.attrs["axes"]) == (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
+    if op.kind == "reshape":
+        return not scores.transposed or shape[-2:] == inner.type.shape[-2:]
+    other = op.operands[op.operands[0] is inner]
+    number = scalar_of(other)
+    if op.kind in ("add", "sub"):
+        if number is None or not abs(number * scores.scale) <= 1:  # A softmax is blind to a small shift.
+            scores.masks.append((other, shape, scores.scale if op.kind == "add" else -scores.scale))
+        return not scores.transposed and not scores.gain
+    if number:
+        scores.scale *= number if op.kind == "mul" else 1 / number
+        return True
+    if op.kind == "div" or scores.transposed or scores.gain:
+        return False
+    scores.gain = other, shape
+    return True
+
+
+def _joined_mask(b: core.Builder, scores: _Scores, shape: Shape) -> Tensor:
+    """Masks that broadcast to the same shape are added while they are small."""
+    sums: dict[Shape, Tensor] = {}
+    for value, full, factor in scores.masks:
+        mask = b.wrap(value) if factor == 1 else b.wrap(value) * factor
+        sums[full] = sums[full] + mask if full in sums else mask
+    first, *others = (_spread(mask, full, shape) for full, mask in sums.items())
+    return sum(others, first)
+
+
+def _spread(x: Tensor, full: Shape, shape: Shape) -> Tensor:
+    return x.builder.emit("reshape", x.builder.emit("broadcast", x, shape=full), shape=shape)
+
+
+def _trace_output(plan: Plan, second: Op) -> tuple[list[Op], View]:
+    """The ops up to a transpose of the attention's result, and where in that transpose each element lands."""
+    ops, x = list[Op](), second.result
+    while (op := plan.next_op(x)) and op.name in ("core.reshape", "core.transpose"):
+        ops.append(op)
+        x = op.result
+        if op.kind == "transpose":
+            axes = op.attrs["axes"]
+            if view := View.whole(x).transposed(x.type.shape, sorted(range(len(axes)), key=axes.__getitem__)):
+                return ops, view
+            break
+    return [], View.whole(second.result)
+
+
+def _split_stack(stack: Dim, views: list[View], sizes: list[Shape]) -> tuple[Dim, Dim]:
+    """The batch and the heads that let the most tensors be used where they are."""
+    outer = dict.fromkeys([1, *(view.runs[0][0] for view in views if view.runs)])
+    splits = [(batch, stack // batch) for batch in outer if batch * (stack // batch) == stack]
+
+    def in_place(split: tuple[Dim, Dim]) -> int:
+        return sum(_describe_heads(view, (*split, *size)) is not None for view, size in zip(views, sizes, strict=True))
+
+    return max(splits or [(1, stack)], key=in_place)
+
+
+def _describe_heads(view: View, shape: Shape) -> Struct | None:
+    """`kiln_heads`, if the elements of each row are neighbours."""
+    strides = view.strides(shape)
+    if strides is None or 1 not in (strides[3], shape[3]):
+        return None
+    return struct(values=view.start, batch=strides[0], head=strides[1], row=strides[2])
+
+
+def _describe_dense(value: Value, heads: Dim, matrix: Shape) -> Struct:
+    return struct(values=value, batch=heads * product(matrix), head=product(matrix), row=matrix[1])

@@ -1,0 +1,69 @@
+"""A layer's constant weights as a matrix, in the precision that the model holds them in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tfkiln import core
+from tfkiln.core.quantized import NarrowWeights
+from tfkiln.ir import Array, Op, Value
+
+
+@dataclass(frozen=True)
+class Matrix:
+    values: Array
+    """(depth, columns) of float32 or float16, or with `scales`, of int8."""
+    scales: Array | None = None
+    """A row for each block of the rows of `values`."""
+    bits: int = 32
+
+    @staticmethod
+    def of(layer: Op) -> Matrix | None:
+        """The second operand of a `core.matmul` or a `core.conv`, if it is one constant matrix or kernel."""
+        narrow = NarrowWeights.of(layer.operands[1])
+        values = narrow.values if narrow else _constant_behind(layer.operands[1])
+        if values is None or values.size == 0 or (layer.kind == "matmul" and values.ndim > 2):
+            return None
+        scales = narrow.scales if narrow else None
+        if layer.attrs.get("transpose_y"):
+            values, scales = values.T, None if scales is None else scales.T
+        if scales is not None:
+            if scales.ndim > 2 and scales.size != scales.shape[-1]:
+                return None
+            scales = scales.reshape(-1, scales.shape[-1])
+            scales = np.repeat(scales, values.shape[-1] // scales.shape[1], 1)
+        return Matrix(values.reshape(-1, values.shape[-1]), scales, narrow.bits if narrow else 32)
+
+    def widened(self) -> Array:
+        if self.scales is None:
+            return self.values.astype(np.float32, copy=False)
+        widened: Array = self.values * np.repeat(self.scales, len(self.values) // len(self.scales), 0)
+        return widened
+
+    def can_take(self, factors: Array) -> bool:
+        """Whether the weights stay finite when scaled."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return bool(np.isfinite(np.abs(self.widened()).max(0) * factors).all())
+
+    def scaled(self, factors: Array | None) -> Matrix:
+        if factors is None:
+            return self
+        return Matrix(self.widened() * factors) if self.scales is None else replace(self, scales=self.scales * factors)
+
+
+def _constant_behind(value: Value) -> Array | None:
+    """A constant, or a view of one that was too large to be worth folding."""
+    views = []
+    while op := value.producer("core.reshape", "core.transpose", "core.broadcast"):
+        if not op.result.type.is_static:
+            return None
+        views.append(op)
+        value = op.operands[0]
+    array = value.constant
+    for op in reversed(views):
+        definition = core.definition_of(op)
+        if array is not None and definition:
+            (array,) = definition.run([array], op.attrs, [op.result.type])
+    return array

@@ -1,0 +1,84 @@
+"""The kernels chosen so far. Their results take over only at the end, so every match sees the function as it came."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from tfkiln.backends.native.select.calls import KERNEL, Field, KernelCall, Pointer, Slot, Struct
+from tfkiln.core import Builder
+from tfkiln.ir import Array, Function, Op, Symbolic, TensorType, Value
+from tfkiln.ir.dtypes import F32
+
+_LINE_FLOATS = 16
+_Made = TypeVar("_Made")
+
+
+class Plan:
+    """A plan that `is_compact` never makes quantised weights larger for the sake of speed."""
+
+    def __init__(self, function: Function, is_compact: bool) -> None:
+        self.function, self.is_compact = function, is_compact
+        self.claimed: set[Op] = set()
+        self._replacements: dict[Value, Value] = {}
+        self._constants: dict[Hashable, Value] = {}
+        self._made: dict[Hashable, tuple[tuple[Array, ...], Any]] = {}
+
+    def unclaimed(self, *names: str) -> Iterator[Op]:
+        """The float32 ops with these names that no kernel has taken by the time that they come up."""
+        ops = [op for op in self.function.body.walk() if op.name in names and op.result.type.dtype == F32]
+        return (op for op in ops if op not in self.claimed)
+
+    def next_op(self, value: Value) -> Op | None:
+        """The only user of `value`, if it is free to be taken into the kernel that makes `value`."""
+        user = value.sole_user
+        return user if user and user.parent is value.block and user not in self.claimed else None
+
+    def builder(self, before: Op) -> Builder:
+        return Builder(self.function, before)
+
+    def constant(self, array: Array) -> Value:
+        """Placed first in the function, so that it serves a decoder both before its loop and inside it."""
+        if _address(array) not in self._constants:
+            op = Op("core.constant", (), [TensorType.of(array)], {"value": array})
+            self._constants[_address(array)] = self.function.body.insert(op, self.function.body.first).result
+        return self._constants[_address(array)]
+
+    def once(self, make: Callable[..., _Made], *weights: Array) -> _Made:
+        """`make(*weights)`, which is worked out once however many layers share those weights."""
+        key = make, *map(_address, weights)
+        if key not in self._made:
+            self._made[key] = weights, make(*weights)  # While they are held, nothing else can take their addresses.
+        made: _Made = self._made[key][1]
+        return made
+
+    def call(self, function: str, layer: Struct, result: Value, covered: Iterable[Op], scratch_floats: int = 0) -> None:
+        """Have a kernel compute `result` in place of the `covered` ops, the first of which gives it its location."""
+        operands: dict[Value, int] = {}
+
+        def slot(field: Field) -> Field:
+            if not isinstance(field, Pointer):
+                return field
+            return Slot(
+                None if field.value is result else operands.setdefault(field.value, len(operands)), field.offset
+            )
+
+        layer, covered = layer.map(slot), list(covered)
+        leaves = (leaf.offset if isinstance(leaf, Slot) else leaf for leaf in layer.leaves())
+        attrs = {
+            "call": KernelCall(function, layer, scratch_floats + -scratch_floats % _LINE_FLOATS),
+            # Passes that look for the symbols that an op needs cannot see inside the call.
+            "sizes": tuple(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Symbolic))),
+        }
+        op = Op(KERNEL, operands, [result.type], attrs, location=covered[0].location)
+        self._replacements[result] = result.block.insert(op, result.op).result
+        self.claimed.update(covered)
+
+    def commit(self) -> None:
+        for old, new in self._replacements.items():
+            old.replace_uses(new)
+        for op in reversed(list(self.function.body.walk())):
+            if op.spec.pure and not (op.regions or op.binds or any(result.users for result in op.results)):
+                op.erase()
+
+
+def _address(array: Array) -> Hashable:
+    return array.ctypes.data, array.shape, array.strides, array.dtype

@@ -1,6 +1,0 @@
-"""Finds the parts of a core function that a hand-written kernel computes, and calls the kernels instead."""
-
-from tfkiln.backends.native.tuned.calls import KERNEL, KernelCall
-from tfkiln.backends.native.tuned.selection import select_kernels
-
-__all__ = ["KERNEL", "KernelCall", "select_kernels"]

@@ -1,0 +1,1 @@
+"""Reads SavedModels, MetaGraphs and GraphDefs."""

@@ -1,0 +1,122 @@
+"""A MetaGraph becomes a module. A SavedModel holds some, and a bare GraphDef is one with nothing but its graph."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfkiln.errors import Error, did_you_mean
+from tfkiln.formats.graph_ends import GraphEnds
+from tfkiln.formats.protos import parse_binary
+from tfkiln.importers.tensorflow.nodes import Tensor, parse_tensor
+from tfkiln.importers.tensorflow.restoring import Restoration
+from tfkiln.importers.tensorflow.signatures import Interface, choose, translate_signature
+from tfkiln.importers.tensorflow.state import add_state
+from tfkiln.importers.tensorflow.translation import Translator
+from tfkiln.ir import Module
+
+DEFAULT_SIGNATURE = "serving_default"
+_INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
+
+
+def import_meta_graph(
+    graph_def: Any,
+    meta_graph: Any,
+    *,
+    checkpoint: Path | None = None,
+    assets: Path | None = None,
+    signature: str | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    with_gradients: bool = False,
+) -> Module:
+    """`checkpoint` is the prefix of the saved variables, and `assets` the folder of files that the graph reads.
+
+    The graph comes apart from the rest, because putting a bare one into a MetaGraph would copy all its weights.
+    """
+    paths = _asset_paths(meta_graph, assets) if assets else {}
+    constants = {tensor: np.array(os.fsencode(path), object) for tensor, path in paths.items()}
+    translator = Translator(graph_def, constants)
+    module = Module(assets=list(dict.fromkeys(paths.values())))
+    if with_gradients:
+        from tfkiln.importers.tensorflow.custom_gradients import CustomGradients
+
+        gradients = CustomGradients(translator, graph_def.library, meta_graph.object_graph_def)
+    elif graph_def.library.registered_gradients or graph_def.library.gradient:
+        files = partial(import_meta_graph, graph_def, meta_graph, checkpoint=checkpoint, assets=assets)
+        module.differentiable = partial(files, signature=signature, inputs=inputs, outputs=outputs, with_gradients=True)
+    ends = GraphEnds.of(graph_def)
+    if not inputs and not outputs:
+        inputs, outputs = ends.inputs, ends.outputs
+    for key, interface in _interfaces(meta_graph, translator, signature, inputs, outputs).items():
+        try:
+            function, entry = translate_signature(translator, key, interface)
+            module.functions |= {callee.name: callee for callee in translator.with_callees([function])}
+            module.signatures[key] = entry
+        except Error as error:
+            module.refused[key] = error
+    if not module.signatures:
+        raise module.refused.get(DEFAULT_SIGNATURE) or next(iter(module.refused.values()))
+    if with_gradients:
+        gradients.link(module)
+
+    def restore() -> Restoration | None:
+        if checkpoint and (meta_graph.saver_def.restore_op_name or Path(f"{checkpoint}.index").exists()):
+            return Restoration(translator, meta_graph, checkpoint)
+        return None
+
+    add_state(module, translator, ends.init_ops or _init_ops(meta_graph, translator), restore)
+    return module
+
+
+def _interfaces(
+    meta_graph: Any,
+    translator: Translator,
+    signature: str | None,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+) -> dict[str, Interface]:
+    keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model_"))
+    if signature is not None and signature not in (keys or [DEFAULT_SIGNATURE]):
+        listed = ", ".join(keys or [DEFAULT_SIGNATURE])
+        raise Error(f"the model has no signature {signature!r}.{did_you_mean(signature, keys)} It has: {listed}.")
+    if not keys:
+        if meta_graph.HasField("object_graph_def") and not outputs:
+            raise Error("the model was saved without a signature. Save it with tf.saved_model.save(..., signatures=f).")
+        return {DEFAULT_SIGNATURE: choose(translator, Interface(), inputs, outputs)}
+    if not inputs and not outputs:
+        return {key: Interface.of(meta_graph.signature_def[key]) for key in ([signature] if signature else keys)}
+    key = signature or (keys[0] if len(keys) == 1 else DEFAULT_SIGNATURE)
+    if key not in keys and not outputs:
+        raise Error(f"choose the signature to cut with --signature: {', '.join(keys)}.")
+    base = Interface.of(meta_graph.signature_def[key]) if key in keys else Interface()
+    return {key: choose(translator, base, inputs, outputs)}
+
+
+def _init_ops(meta_graph: Any, translator: Translator) -> list[str]:
+    """The nodes that a loader runs once. Where the file names none, a user would have run the tables' initializers."""
+    if _INIT_SIGNATURE in meta_graph.signature_def:
+        return [parse_tensor(info.name)[0] for info in meta_graph.signature_def[_INIT_SIGNATURE].outputs.values()]
+    for key in _INIT_COLLECTIONS:
+        if key in meta_graph.collection_def:
+            return [parse_tensor(name)[0] for name in meta_graph.collection_def[key].node_list.value]
+    nodes = translator.graph.protos
+    return [name for name, node in nodes.items() if node.op == "NoOp" and name.endswith("init_all_tables")]
+
+
+def _asset_paths(meta_graph: Any, folder: Path) -> dict[Tensor, Path]:
+    assets = list(meta_graph.asset_file_def)
+    if not assets and "saved_model_assets" in meta_graph.collection_def:
+        packed = meta_graph.collection_def["saved_model_assets"].any_list.value
+        assets = [asset for item in packed if (asset := parse_binary("AssetFileDef", item.value))]
+    paths = {}
+    for asset in assets:
+        name = Path(asset.filename)
+        if name.anchor or ".." in name.parts or "\0" in asset.filename:
+            raise Error(f"the asset {asset.filename!r} is outside the model's folder. Export the model again.")
+        paths[parse_tensor(asset.tensor_info.name)] = folder.absolute() / name
+    return paths

@@ -1,0 +1,99 @@
+"""Carries gradients from a block's results back to what it uses."""
+
+from typing import Any
+
+from tfkiln import core
+from tfkiln.core import Tensor, summed_to
+from tfkiln.errors import UnsupportedError
+from tfkiln.ir import Block, Op, Role, Value
+from tfkiln.ir.dependencies import values_used
+from tfkiln.passes.autodiff.adjoints import Adjoints, refitted
+from tfkiln.passes.autodiff.marks import GIVEN, REFUSED
+from tfkiln.passes.autodiff.rules import BROADCASTING, RULES, SPARSE_RULES, Step
+
+
+def backward(block: Block, adjoints: Adjoints) -> None:
+    """`adjoints.replay` has run `block`, and recorded its loops."""
+    for op in reversed(block):
+        if any(result in adjoints.sums for result in op.results):
+            adjoints.replay.b.location = op.location
+            _check_differentiable(op)
+            {"core.while": _loop, "core.if": _branch, GIVEN: _given}.get(op.name, _plain)(op, adjoints)
+
+
+def _check_differentiable(op: Op) -> None:
+    if op.name == REFUSED:
+        raise UnsupportedError(f"{op.location}: {op.attrs['cause']}", op.attrs["remedy"])
+    has_rule = op.regions or op.name in RULES or op.name in SPARSE_RULES
+    if not has_rule or any(value.type.dims is None for value in (*op.operands, *op.results)):
+        raise UnsupportedError(
+            f"{op.location}: {op.location.kind or op.kind} has no gradient here.",
+            "Put tf.stop_gradient after it, or give the model's inputs a rank with --shape.",
+        )
+
+
+def _given(op: Op, adjoints: Adjoints) -> None:
+    gradients = adjoints.replay.given(op.blocks[0], *map(adjoints.total, op.results))
+    for place, gradient in zip(op.attrs["targets"], gradients, strict=False):
+        adjoints.add(op.operands[place], gradient)
+
+
+def _plain(op: Op, adjoints: Adjoints) -> None:
+    replay = adjoints.replay
+    operands = [replay[operand] for operand in op.operands]
+    step = Step(adjoints.sums.pop(op.result), replay[op.result], replay.attrs(op))
+    if op.name in SPARSE_RULES:
+        adjoints.sums[op.operands[0]] = SPARSE_RULES[op.name](step, adjoints.total(op.operands[0]), *operands[1:])
+        return
+    for value, operand, gradient in zip(op.operands, operands, RULES[op.name](step, *operands), strict=False):
+        if gradient and value in replay.active:
+            adjoints.add(value, summed_to(gradient(), operand.shape) if op.name in BROADCASTING else gradient())
+
+
+def _captured(op: Op, adjoints: Adjoints) -> list[Value]:
+    """The active values from outside that `op`'s regions use."""
+    blocks = op.blocks[op.role is Role.LOOP :]
+    used = (value for block in blocks for inner in block for value in values_used(inner) if value.block is not block)
+    return [value for value in dict.fromkeys(used) if value in adjoints.replay.active]
+
+
+def _branch(op: Op, adjoints: Adjoints) -> None:
+    """The arm that was taken runs again, and then backwards."""
+    captured = _captured(op, adjoints)
+
+    def reverse(arm: Block) -> list[Tensor]:
+        inner = Adjoints(adjoints.replay.nested(is_repeat=True))
+        inner.sums = {value: adjoints.sums[value] for value in captured if value in adjoints.sums}
+        inner.replay.run(arm, record=True)
+        for result, value in zip(op.results, arm.yielded, strict=True):
+            if result in adjoints.sums:
+                inner.add(value, refitted(adjoints.sums[result], inner.replay[value].shape))
+        backward(arm, inner)
+        return list(map(inner.total, captured))
+
+    then, otherwise = op.blocks
+    totals = core.branch(adjoints.replay[op.operands[0]], lambda: reverse(then), lambda: reverse(otherwise))
+    adjoints.sums.update(zip(captured, totals, strict=True))
+
+
+def _loop(op: Op, adjoints: Adjoints) -> None:
+    """A second loop takes the turns from last to first. It carries the sums of the captured values' gradients too."""
+    replay, body = adjoints.replay, op.blocks[1]
+    tape, captured = replay.tapes[op], _captured(op, adjoints)
+    slots = [slot for slot, argument in enumerate(body.arguments) if argument in replay.active]
+
+    def reverse(done: Tensor, *sums: Any) -> list[Tensor]:
+        known = {value: items.peek(tape.turns - 1 - done) for value, items in tape.lists.items()}
+        turn = replay.entering(body, [known[argument] for argument in body.arguments], is_repeat=True)
+        turn.run(body, record=True, known=known)
+        inner = Adjoints(turn, dict(zip(captured, sums[len(slots) :], strict=True)))
+        for slot, gradient in zip(slots, sums, strict=False):
+            inner.add(body.yielded[slot], refitted(gradient, turn[body.yielded[slot]].shape))
+        backward(body, inner)
+        return [*(inner.total(body.arguments[slot]) for slot in slots), *map(inner.total, captured)]
+
+    initial = [*(adjoints.total(op.results[slot]) for slot in slots), *map(adjoints.total, captured)]
+    totals = core.for_loop(replay.b, tape.turns, reverse, initial)
+    adjoints.sums.update(zip(captured, totals[len(slots) :], strict=True))
+    for slot, gradient in zip(slots, totals, strict=False):
+        adjoints.add(op.operands[slot], refitted(gradient, replay[op.operands[slot]].shape))

@@ -1,0 +1,124 @@
+"""The gradient of one signature, as a module of its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tfkiln.analysis.bounds import Bounds
+from tfkiln.core import Builder, Tensor, conform
+from tfkiln.errors import Error, did_you_mean
+from tfkiln.ir import Block, Function, Module, Region, Signature, TensorType, Value
+from tfkiln.ir.cloning import clone_function
+from tfkiln.ir.dependencies import symbol_sources
+from tfkiln.ir.specs import PURE, register_spec
+from tfkiln.passes.autodiff.activity import active_values, is_differentiable
+from tfkiln.passes.autodiff.adjoints import Adjoints
+from tfkiln.passes.autodiff.backward import backward
+from tfkiln.passes.autodiff.checkpoints import checkpoint_loops
+from tfkiln.passes.autodiff.marks import close_regions
+from tfkiln.passes.autodiff.replay import Replay
+from tfkiln.passes.autodiff.rules import RULES
+from tfkiln.passes.legalise import legalise
+from tfkiln.passes.optimise import clean_up, optimise_loops
+from tfkiln.passes.simplify.dead_code import remove_dead_code, remove_dead_functions
+
+PREFIX = "grad_"
+
+# Simplifying would drop the first, and may swap the operands of the others, which decides where a tie's gradient goes.
+_DISGUISES = {f"core.{kind}": f"core.disguised_{kind}" for kind in ("stop_gradient", "max", "min")}
+for _disguise in _DISGUISES.values():
+    register_spec(_disguise, PURE)
+
+
+def differentiate(
+    module: Module,
+    signature: str,
+    of: Sequence[str],
+    wrt: Sequence[str],
+    output_gradients: bool = False,
+    checkpoint_within: Mapping[str, int] | None = None,
+) -> Module:
+    """`module` is core that has not been optimised, and `wrt` names inputs, or variables that were not frozen.
+
+    The result has that one signature. It gives the outputs in `of`, then `grad_NAME` for each name in `wrt`: the
+    gradient of the sum of those outputs, each weighted by a new input `grad_OUTPUT` if `output_gradients` is set.
+    Loops are checkpointed for the bounds in `checkpoint_within`. The marks stay, for a gradient of this gradient.
+    """
+    entry = module.signatures[signature]
+    source = clone_function(module.functions[entry.function])
+    close_regions(source)
+    legalise(source, lambda op: op.name in RULES)
+    _tidy(source, lift_projections=checkpoint_within is None)  # A lifted projection holds a row for every turn.
+    if checkpoint_within is not None:
+        checkpoint_loops(source, Bounds(source, entry.inputs, checkpoint_within))
+    arguments = dict(zip((*entry.inputs, *entry.reads), source.arguments, strict=True))
+    outputs = [_chosen("output", name, dict(zip(entry.outputs, source.results, strict=False))) for name in of]
+    variables = [_chosen("input, or variable that this signature reads,", name, arguments) for name in wrt]
+    function = _gradient_function(source, entry, outputs, variables, output_gradients)
+    inputs = (*entry.inputs, *(PREFIX + name for name in of if output_gradients))
+    # In the gradient of a gradient, `grad_x` may be taken.
+    names = (*of, *(PREFIX * (1 + (PREFIX + name in of)) + name for name in wrt))
+    if len(set(inputs)) < len(inputs) or len(set(names)) < len(names):
+        raise Error(f"the gradient would have two tensors of one name among {[*inputs, *names]}. Name each only once.")
+    differentiated = replace(
+        module,
+        functions=module.functions | {function.name: function},
+        signatures={signature: replace(entry, inputs=inputs, outputs=names)},
+        refused={},
+        differentiable=None,
+        checkpointed=None,
+    )
+    remove_dead_functions(differentiated)
+    return differentiated
+
+
+def _tidy(function: Function, lift_projections: bool) -> None:
+    """Loops with fixed buffers and no invariants record the least."""
+    for op in function.walk():
+        if op.name in _DISGUISES and is_differentiable(op.result):
+            op.name = _DISGUISES[op.name]
+    clean_up(function)
+    optimise_loops(function, lift_projections)
+    remove_dead_code(function)
+    names = {disguise: name for name, disguise in _DISGUISES.items()}
+    for op in function.walk():
+        op.name = names.get(op.name, op.name)
+
+
+def _chosen(what: str, name: str, values: dict[str, Value]) -> Value:
+    if name not in values:
+        raise Error(f"there is no {what} {name!r}.{did_you_mean(name, values)} Choose from {list(values)}.")
+    if not is_differentiable(values[name]) or values[name].type.dims is None:
+        raise Error(f"{name!r} is {values[name].type}, and a gradient needs floats of a known rank. Leave it out.")
+    return values[name]
+
+
+def _gradient_function(
+    source: Function, entry: Signature, outputs: list[Value], variables: list[Value], output_gradients: bool
+) -> Function:
+    function = Function(source.name, Region(Block()), dict(source.attrs), source.symbols_made)
+    b, count = Builder(function), len(entry.inputs)
+
+    def argument(type: TensorType) -> Tensor:
+        return b.wrap(function.body.add_argument(type))
+
+    def any_size(type: TensorType) -> TensorType:
+        return replace(type, dims=tuple(dim if isinstance(dim, int) else function.fresh_symbol() for dim in type.shape))
+
+    arguments = [argument(value.type) for value in source.arguments[:count]]
+    weights = [argument(any_size(output.type)) for output in outputs if output_gradients]
+    arguments += [argument(value.type) for value in source.arguments[count:]]
+    replay = Replay(b, active_values(variables))
+    replay.define(source.arguments, arguments, tuple(symbol_sources(source.arguments)))
+    results = replay.run(source.body, record=True)
+    adjoints = Adjoints(replay)
+    for index, output in enumerate(outputs):
+        shape = replay[output].shape
+        seed = (
+            conform(weights[index], shape, "an output's gradient") if weights else b.full(shape, 1, output.type.dtype)
+        )
+        adjoints.add(output, seed)
+    backward(source.body, adjoints)
+    given = [*(replay[output] for output in outputs), *map(adjoints.total, variables)]
+    b.insert("func.return", [*given, *results[len(entry.outputs) :]])
+    remove_dead_code(function)
+    return function

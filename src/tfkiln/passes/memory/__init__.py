@@ -1,0 +1,1 @@
+"""Passes that lower a function's peak memory."""

@@ -1,0 +1,1 @@
+"""Passes that make a function smaller or cheaper without changing its loops."""

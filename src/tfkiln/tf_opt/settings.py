@@ -1,0 +1,65 @@
+"""Reads the command line of `tf-opt`."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfkiln.errors import Error
+from tfkiln.tf_opt.registry import Flag, flag_named
+
+SWITCHES = {
+    "split-input-file": "Treat each part between `// -----` lines as a file of its own.",
+    "verify-diagnostics": "Succeed only if the errors are those that `expected-error` comments announce.",
+    "mlir-print-ir-after-all": "Print the module to standard error after each pass.",
+    "mlir-print-ir-before-all": "Print the module to standard error before each pass.",
+    "mlir-print-debuginfo": "Print each op's location.",
+    "mlir-timing": "Print each pass's time to standard error.",
+    "list-passes": "List the passes and their options.",
+    "allow-unregistered-dialect": "Accepted and without effect: unknown ops are always carried along.",
+    "mlir-disable-threading": "Accepted and without effect.",
+    "mlir-print-local-scope": "Accepted and without effect: no aliases are printed.",
+}
+_ELIDE = "mlir-elide-elementsattrs-if-larger"
+_PIPELINE_STEP = re.compile(r'\s*(?:([\w.]+)\s*\(|([\w-]+)\s*(?:\{((?:"[^"]*"|\{[^{}]*\}|[^{}"])*)\})?|(\))|,)\s*')
+
+
+@dataclass
+class Settings:
+    steps: list[tuple[Flag, dict[str, Any]]] = field(default_factory=list)
+    switches: set[str] = field(default_factory=set)
+    elide_above: int | None = None
+
+
+def read_flags(flags: Iterable[str]) -> Settings:
+    settings, words = Settings(), iter(flags)
+    for word in words:
+        name, equals, value = word.lstrip("-").partition("=")
+        if name in SWITCHES:
+            settings.switches |= set() if value.lower() in ("false", "0") else {name}
+        elif name in ("pass-pipeline", "p"):
+            settings.steps += _pipeline(value if equals else next(words, ""))
+        elif name == _ELIDE:
+            if not value.isdecimal():
+                raise Error(f"-{_ELIDE} takes a number of elements, as in -{_ELIDE}=16.")
+            settings.elide_above = int(value)
+        else:
+            flag = flag_named(name)
+            settings.steps.append((flag, flag.read_options(value)))
+    return settings
+
+
+def _pipeline(text: str) -> Iterator[tuple[Flag, dict[str, Any]]]:
+    """`builtin.module(func.func(cse), inline{option=1})`. Every pass runs on the whole module, however it is nested."""
+    position = depth = 0
+    while position < len(text) and depth >= 0 and (step := _PIPELINE_STEP.match(text, position)):
+        anchor, name, options, closing = step.groups()
+        position, depth = step.end(), depth + bool(anchor) - bool(closing)
+        if name:
+            flag = flag_named(name)
+            yield flag, flag.read_options(options or "")
+    if position < len(text) or depth:
+        raise Error(
+            f"the pass pipeline cannot be read at character {position + 1}. "
+            "Write it like this: builtin.module(func.func(cse),inline)"
+        )
