@@ -12,6 +12,14 @@ BLOCKERS_SHOWN = 6
 class Error(Exception):
     """A refusal: its message gives the cause and a remedy."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Unpickling skips `__init__`, whose parameters differ by subclass, so any error can leave a worker."""
+        return _restored, (type(self), self.args), self.__dict__
+
+
+def _restored(kind: type[Error], args: tuple[object, ...]) -> Error:
+    return kind.__new__(kind, *args)
+
 
 class InvalidError(Error):
     """The model or its input breaks an op's rules, so TensorFlow would raise too."""

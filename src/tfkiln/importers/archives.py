@@ -1,26 +1,26 @@
 """Models as hubs serve them. An archive is unpacked once into the cache, where its weights can be mapped."""
 
+import errno
 import gzip
 import hashlib
 import lzma
 import shutil
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 
+from tfkiln.cache_folders import CacheFolder
 from tfkiln.errors import Error
-from tfkiln.files import cache_folder
 from tfkiln.formats.protos import read_bytes
 
 MOST_FILES = 100_000
 LARGEST_UNPACKED_BYTES = 1 << 37
 DEEPEST_FOLDER = 64
-ARCHIVES_KEPT = 8
 
+_CACHE = CacheFolder("archives-1", capacity=8 << 30)
 _SIZES = "sizes"
 
 
@@ -28,19 +28,15 @@ def unpacked(archive: Path) -> Path:
     """A folder with the archive's plain files. Links and devices are left out."""
     status = archive.stat()
     identity = repr((str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    cache = cache_folder("archives-1")
-    entry = cache / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    if not (entry / _SIZES).is_file() or (entry / _SIZES).read_bytes() != _listing(entry / "files"):
-        with tempfile.TemporaryDirectory(dir=cache, prefix=".") as scratch:
-            draft = Path(scratch) / "draft"
-            _unpack(archive, draft / "files")
-            (draft / _SIZES).write_bytes(_listing(draft / "files"))
-            shutil.rmtree(entry, ignore_errors=True)
-            draft.rename(entry)
-    entry.touch()
-    for stale in sorted(cache.glob("[!.]*"), key=lambda path: -path.stat().st_mtime_ns)[ARCHIVES_KEPT:]:
-        shutil.rmtree(stale, ignore_errors=True)
-    return entry / "files"
+
+    def write(entry: Path) -> None:
+        _unpack(archive, entry / "files")
+        (entry / _SIZES).write_bytes(_listing(entry / "files"))
+
+    def is_intact(entry: Path) -> bool:
+        return (entry / _SIZES).read_bytes() == _listing(entry / "files")
+
+    return _CACHE.fetch(hashlib.sha256(identity.encode()).hexdigest()[:32], write, is_intact) / "files"
 
 
 def _listing(folder: Path) -> bytes:
@@ -52,7 +48,7 @@ def _listing(folder: Path) -> bytes:
 def _unpack(archive: Path, folder: Path) -> None:
     read_bytes(archive, 256)
     folder.mkdir(parents=True)
-    room = min(LARGEST_UNPACKED_BYTES, shutil.disk_usage(folder).free)
+    room = LARGEST_UNPACKED_BYTES
     damage = (
         tarfile.TarError,
         zipfile.BadZipFile,
@@ -68,9 +64,11 @@ def _unpack(archive: Path, folder: Path) -> None:
             room -= size
             if room < 0 or count > MOST_FILES:
                 raise Error(
-                    f"{archive} unpacks to more than the free space, or the limits of {LARGEST_UNPACKED_BYTES >> 30} "
-                    f"GiB and {MOST_FILES} files. Unpack it yourself, and load the folder."
+                    f"{archive} unpacks to more than the limits of {LARGEST_UNPACKED_BYTES >> 30} GiB and "
+                    f"{MOST_FILES} files. Unpack it yourself, and load the folder."
                 )
+            if size > shutil.disk_usage(folder).free:
+                raise OSError(errno.ENOSPC, f"{archive} unpacks to more than the free space")
             parts = PurePosixPath(name.replace("\\", "/")).parts
             if PureWindowsPath(name).anchor or ".." in parts:
                 raise Error(f"{archive} holds {name!r}, which would land outside its folder. Do not trust this file.")

@@ -31,7 +31,7 @@ _HOMES = {
     "find_compiler": "toolchain",
     "profile_function": "compiler",
     "workspace_bytes": "footprint",
-    "write_library": "library.writer",
+    "write_library": "export.writer",
 }
 
 

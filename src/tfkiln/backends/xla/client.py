@@ -17,12 +17,12 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from tfkiln.backends.processor import processor_identity
+from tfkiln.cache_folders import CacheFolder
 from tfkiln.errors import Error
-from tfkiln.files import cache_folder, evict, staged
 from tfkiln.ir import Array, TensorType
 from tfkiln.ir.attributes import attribute_key
 
-_MOST_BYTES_ON_DISK = 1 << 30
+_CACHE = CacheFolder("xla-1", capacity=1 << 30)
 CPU_OPTIONS = {
     "xla_cpu_enable_fast_min_max": False,  # Which would lose NaNs.
     "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen runs convolutional networks twice as fast as YNNPACK does.
@@ -147,14 +147,10 @@ def _through_disk(text: str, options: dict[str, Any], build: Callable[[], Any]) 
     device = jax.local_devices()[0]
     made_for = jaxlib.__version__, jax.__version__, device.device_kind, device.id, processor_identity(), options
     name = hashlib.sha256(f"{made_for}{text}".encode()).hexdigest()
-    with contextlib.suppress(Exception):
-        path = cache_folder("xla-1") / name
-        loaded = serialize_executable.deserialize_and_load(*pickle.loads(path.read_bytes()), execution_devices=[device])
-        path.touch()
-        return loaded
+    if path := _CACHE.find(name):
+        with contextlib.suppress(Exception):  # A damaged entry may fail in any way.
+            parts = pickle.loads(path.read_bytes())
+            return serialize_executable.deserialize_and_load(*parts, execution_devices=[device])
     compiled = build()
-    with contextlib.suppress(Error, OSError):
-        with staged(cache_folder("xla-1") / name) as draft:
-            draft.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
-        evict(cache_folder("xla-1"), _MOST_BYTES_ON_DISK)
+    _CACHE.store(name, lambda path: path.write_bytes(pickle.dumps(serialize_executable.serialize(compiled))))
     return compiled

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tfkiln import core
+from tfkiln.cache_folders import CacheFolder
 from tfkiln.errors import Error, InvalidError, UnsupportedError, did_you_mean
-from tfkiln.files import cache_folder, staged
 from tfkiln.importers.mlir.executor import functionalise_graphs
 from tfkiln.importers.mlir.signatures import find_signatures
 from tfkiln.ir import BareType, Function, Module, Op, Role, TensorType, Value
@@ -85,13 +85,21 @@ def _unpack_assets(module: Module) -> None:
     moves = {}
     for op in module.attrs.get(GLOBALS, ()):
         if op.name == "tfkiln.file":
-            path, content = Path(op.attrs["path"]), op.attrs["content"]
-            moves[path] = cache_folder("assets-1") / hashlib.sha256(content).hexdigest()[:32] / path.name
-            with staged(moves[path]) as draft:
-                draft.write_bytes(content)
+            path = Path(op.attrs["path"])
+            moves[path] = _cached_asset(path.name, op.attrs["content"])
     if missing := [path for path in module.assets if path not in moves]:
         raise Error(f"the asset {missing[0]} is not in the file. Write the file again with --to mlir.")
     relocate_assets(module, moves)
+
+
+def _cached_asset(name: str, content: bytes) -> Path:
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        (folder / name).write_bytes(content)
+
+    key = hashlib.sha256(ascii(name).encode() + content).hexdigest()[:32]
+    cache = CacheFolder("assets-2", capacity=1 << 30)
+    return cache.fetch(key, write, lambda folder: (folder / name).read_bytes() == content) / name
 
 
 def _select(module: Module, path: Path, key: str | None) -> None:
