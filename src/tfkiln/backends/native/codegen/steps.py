@@ -98,7 +98,14 @@ def _nest(scope: Scope, op: Op) -> None:
 def _call_loop(scope: Scope, op: Op) -> None:
     loop = Loop(op.attrs["nest"])
     call = loop.call(scope.unit.loop(loop.text), scope)
-    scope.lines.add(f"{{ {call} }}")  # The braces let the stack space of its arguments be used again.
+    is_reduction = loop.nest.fold and loop.nest.fold[0] != "cumulative"
+    _unless_empty(scope, loop.space.extents[: loop.space.kept] if is_reduction else loop.space.extents, call)
+
+
+def _unless_empty(scope: Scope, sizes: Sequence[Dim], call: str) -> None:
+    """An empty tensor's other sizes may be huge. The braces let the stack space of the arguments be used again."""
+    condition = " && ".join(f"{scope.size(size)} > 0" for size in sizes if not isinstance(size, int) or size == 0)
+    scope.lines.add(f"if ({condition}) {{ {call} }}" if condition else f"{{ {call} }}")
 
 
 def _moves_anything(scope: Scope, op: Op) -> str:
@@ -119,7 +126,7 @@ def _kernel(scope: Scope, op: Op) -> None:
     for result in op.results:
         scope.make_room(result)
     operands, results = ([scope.address(value) for value in values] for values in (op.operands, op.results))
-    scope.lines.add(f"{{ {call.render('thread', operands, results, scope.size)} }}")
+    _unless_empty(scope, op.results[0].type.shape, call.render("thread", operands, results, scope.size))
 
 
 @writes(vocabulary.SMALLEST)

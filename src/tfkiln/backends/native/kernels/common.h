@@ -17,6 +17,13 @@
 
 #define KILN_INLINE static inline __attribute__((always_inline, unused))
 
+/* Whether the model's generated code mentions a constant or a function. It guards forms of a kernel that only this
+ * name can select, so that they are compiled only for models that call them. The build defines KILN_UNUSED_<name> as 1
+ * for each name that is absent, and without those definitions every form is compiled. */
+#define KILN_USES(name) (sizeof KILN_SPELLING(KILN_UNUSED_##name) > sizeof "1")
+#define KILN_SPELLING(macro) KILN_QUOTE(macro)
+#define KILN_QUOTE(text) #text
+
 /* For loops of a small constant length over arrays that must live in registers. */
 #ifdef __clang__
 #define KILN_UNROLL _Pragma("clang loop unroll(full)")

@@ -100,13 +100,11 @@ KILN_INLINE void stream_panels(kiln_format format, const int rows, const kiln_bl
 
 /* Calls an inline function with the format as a constant, which gives each format a loop of its own. */
 #define WITH_FORMAT(format, function, ...)                                                                             \
-    switch (format) {                                                                                                  \
-    case KILN_FLOAT32: function(KILN_FLOAT32, __VA_ARGS__); break;                                                     \
-    case KILN_FLOAT16: function(KILN_FLOAT16, __VA_ARGS__); break;                                                     \
-    case KILN_BFLOAT16: function(KILN_BFLOAT16, __VA_ARGS__); break;                                                   \
-    case KILN_INT8: function(KILN_INT8, __VA_ARGS__); break;                                                           \
-    case KILN_INT4: function(KILN_INT4, __VA_ARGS__); break;                                                           \
-    }
+    if (KILN_USES(KILN_FLOAT16) && format == KILN_FLOAT16) function(KILN_FLOAT16, __VA_ARGS__);                        \
+    else if (KILN_USES(KILN_BFLOAT16) && format == KILN_BFLOAT16) function(KILN_BFLOAT16, __VA_ARGS__);                \
+    else if (KILN_USES(KILN_INT8) && format == KILN_INT8) function(KILN_INT8, __VA_ARGS__);                            \
+    else if (KILN_USES(KILN_INT4) && format == KILN_INT4) function(KILN_INT4, __VA_ARGS__);                            \
+    else function(KILN_FLOAT32, __VA_ARGS__);
 
 /* The product in a few panels that are `spacing` apart. */
 KILN_INLINE void multiply_few_rows(const int rows, const kiln_block_product *p, ptrdiff_t first, ptrdiff_t spacing) {
