@@ -2,6 +2,7 @@ import gzip
 import io
 import zlib
 
+import cramjam
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -26,7 +27,7 @@ def test_raw_bytes(dtype):
     both_raise(decode, blob(b"01234567", b"0123456789abcdef"), match="one length", shapes=["open"])
 
 
-def test_base64_and_compression():
+def test_base64():
     def round_trips(x):
         encoded = [tf.io.encode_base64(x, pad) for pad in (False, True)]
         return encoded, list(map(tf.io.decode_base64, encoded))
@@ -34,8 +35,28 @@ def test_base64_and_compression():
     agrees(round_trips, blob(b"", b"\xff", b"\xfb\xff", b"kiln\xfe\0"))
     both_raise(tf.io.decode_base64, blob(b"a+b/"), match="urlsafe")
     both_raise(tf.io.decode_base64, blob(b"a"))
-    agrees(lambda x: tf.io.decode_compressed(x, "GZIP"), blob(gzip.compress(b"clay")))
-    agrees(lambda x: tf.io.decode_compressed(x, "ZLIB"), blob(zlib.compress(b"clay")))
+    both_raise(tf.io.decode_base64, blob(b"YQ="), match="number of =")
+
+
+@pytest.mark.parametrize(("kind", "compress"), [("GZIP", gzip.compress), ("ZLIB", zlib.compress)])
+def test_compressed_strings_that_are_joined_or_cut_short(kind, compress):
+    clay = compress(b"clay")
+    agrees(lambda x: tf.io.decode_compressed(x, kind), blob(clay, clay + compress(b"kiln"), clay[:-3], b""))
+    both_raise(lambda x: tf.io.decode_compressed(x, kind), blob(b"plain text"), match=f"not {kind}")
+
+
+def test_zstandard():
+    agrees(lambda x: tf.io.decode_compressed(x, "ZSTD"), blob(bytes(cramjam.zstd.compress(b"clay"))))
+
+
+def test_line_breaks_in_csv():
+    def decode(x):
+        return tf.io.decode_csv(x, ["", ""])
+
+    agrees(decode, blob(b"\na,b", b"a,\r\nb", b'"a\nb",c', b"a,b,\n", b"\n,"))
+    agrees(lambda x: tf.io.decode_csv(x, [""], select_cols=[0]), blob(b'a,b"\n', b"c"))
+    for bad in (b"a,b\n", b"a\r,b", b"a,\n"):
+        both_raise(decode, blob(bad), match="record", shapes=["open"])
 
 
 def test_csv():

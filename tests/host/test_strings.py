@@ -116,6 +116,30 @@ def test_unicode_decoding(errors, controls):
     agrees(decode, np.concatenate([LINES, BROKEN]), also=[(NONE,)], shapes=["open"])
 
 
+@pytest.mark.parametrize("encoding", ["UTF-16", "UTF-32"])
+def test_byte_order_comes_from_a_mark_and_is_otherwise_big_endian(encoding):
+    def decode(x):
+        return raw.UnicodeDecodeWithOffsets(input=x, input_encoding=encoding)
+
+    forms = [("", "be"), ("\ufeff", "be"), ("\ufeff", "le")]
+    first, *others = [(np.array([f"{mark}h😀i".encode(f"{encoding}-{order}")], object),) for mark, order in forms]
+    agrees(decode, *first, also=others, shapes=["open"])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "data"),
+    [
+        ("UTF16LE", b"a\0b\0"),
+        ("windows-1252", b"\x80\x81\x9d"),
+        ("Shift_JIS", b"\x81\x60\x87\x40\x7f"),
+        ("EUC-JP", b"\xa1\xc1\x85a"),
+        ("Big5", b"\xa1\x45\xa1\xe3"),
+    ],
+)
+def test_encodings_are_read_with_icu_s_tables(encoding, data):
+    agrees(lambda x: raw.UnicodeDecodeWithOffsets(input=x, input_encoding=encoding), text(data), shapes=["open"])
+
+
 def test_strict_unicode():
     both_raise(lambda x: parts(strings.unicode_decode(x, "UTF-8", "strict")), BROKEN, match="not valid utf-8")
 
@@ -135,7 +159,7 @@ def test_numbers_as_strings():
 
 
 def test_strings_as_numbers():
-    agrees(strings.to_number, text("1.5", " -2e3 ", "inf", "NaN", "0x10", "+7", ".5", "1e99"))
+    agrees(strings.to_number, text("1.5", " -2e3 ", "inf", "NaN", "0x10", "+7", ".5", "1e99", "16777217.00000000001"))
     agrees(lambda x: strings.to_number(x, tf.int64), text("12", " -7 ", "9223372036854775807"))
     for bad in ("1_0", "", "1.5", "2147483648"):
         both_raise(lambda x: strings.to_number(x, tf.int32), text(bad), match="not a number", shapes=["open"])

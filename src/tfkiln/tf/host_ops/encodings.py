@@ -4,9 +4,11 @@ import base64
 import re
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
+import cramjam
 import numpy as np
 
 from tfkiln.core import Tensor
@@ -22,6 +24,7 @@ _WAV_HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
 _WAV_CHUNK = struct.Struct("<4sI")
 _WAV_FORMAT = struct.Struct("<HHIIHH")
 _FULL_SCALE = np.float32(1 << 15)
+_GZIP_HEADER = 16  # Added to zlib's window size.
 
 
 def _unpacked(x: Array, data: bytes, width: int, dtype: DType, little_endian: bool) -> Array:
@@ -58,7 +61,11 @@ def decode_base64(x: Array) -> Array:
     def decode(text: bytes) -> bytes:
         if b"+" in text or b"/" in text:
             raise InvalidError("this Base64 has + or / in it. Encode it with - and _, as base64.urlsafe_b64encode does")
-        return base64.b64decode(text + b"=" * (-len(text) % 4), b"-_", validate=True)
+        body = text.rstrip(b"=")
+        padded = body + b"=" * (-len(body) % 4)
+        if text not in (body, padded):
+            raise InvalidError("this Base64 has the wrong number of = at its end")
+        return base64.b64decode(padded, b"-_", validate=True)
 
     return each(decode, x)
 
@@ -68,26 +75,47 @@ def encode_base64(x: Array, *, pad: bool) -> Array:
     return each(lambda data: base64.urlsafe_b64encode(data).rstrip(b"" if pad else b"="), x)
 
 
-def decompress(data: bytes, kind: bytes) -> bytes:
-    try:
-        return zlib.decompress(data, zlib.MAX_WBITS | 16 * (kind == b"GZIP")) if kind else data
-    except zlib.error as error:
-        raise InvalidError(f"the data is not {kind.decode()}: {error}") from None
+def _inflated(data: bytes, kind: bytes) -> bytes:
+    """GZIP members follow one another. As in TensorFlow, a stream that is cut short gives what it has."""
+    parts = []
+    while data:
+        stream = zlib.decompressobj(zlib.MAX_WBITS + (_GZIP_HEADER if kind == b"GZIP" else 0))
+        parts.append(stream.decompress(data))
+        data = stream.unused_data if kind == b"GZIP" else b""
+    return b"".join(parts)
 
 
 @host_op("DecodeCompressed", shapes=like_first)
 def decode_compressed(x: Array, *, compression_type: bytes) -> Array:
-    return each(lambda data: decompress(data, compression_type), x)
+    def decompress(data: bytes) -> bytes:
+        try:
+            if compression_type == b"ZSTD":
+                return bytes(cramjam.zstd.decompress(data))
+            return _inflated(data, compression_type)
+        except (zlib.error, cramjam.DecompressionError) as error:
+            raise InvalidError(f"the data is not {compression_type.decode()}: {error}") from None
+
+    return each(decompress, x) if compression_type else x
 
 
-def _csv_fields(record: bytes, delimiter: bytes, use_quotes: bool) -> list[bytes]:
-    if not record or not use_quotes or b'"' not in record:
-        return record.split(delimiter) if record else []
+def _csv_fields(record: bytes, delimiter: bytes, use_quotes: bool) -> Iterable[bytes]:
+    is_plain = b"\n" not in record and b"\r" not in record and not (use_quotes and b'"' in record)
+    return record.split(delimiter) if record and is_plain else _scanned_fields(record, delimiter, use_quotes)
+
+
+def _scanned_fields(record: bytes, delimiter: bytes, use_quotes: bool) -> Iterator[bytes]:
+    """Line breaks are skipped before a field and kept between quotes. Anywhere else they are an error."""
+    forms = rb'"(?P<quoted>(?:[^"]|"")*)"|[^"\r\n%s]*' if use_quotes else rb"[^\r\n%s]*"
     mark = re.escape(delimiter)
-    found = re.findall(rb'("(?:[^"]|"")*"|[^"%s]*)%s' % (mark, mark), record + delimiter)
-    if delimiter.join(found) != record:
-        raise InvalidError(f"the quotes in the record {record!r} do not enclose whole fields")
-    return [field[1:-1].replace(b'""', b'"') if field[:1] == b'"' else field for field in found]
+    field = re.compile(rb"[\r\n]*+(%s)(?:%s|\Z)" % (forms % mark, mark))
+    at, end = 0, len(record.rstrip(b"\r\n"))
+    while at < end:
+        if not (found := field.match(record, at)):
+            raise InvalidError(f"the record {record!r} has a quote or a line break that is not inside a quoted field")
+        yield found["quoted"].replace(b'""', b'"') if found[1][:1] == b'"' and use_quotes else found[1]
+        at = found.end()
+    if record.endswith(delimiter):
+        yield b""
 
 
 @host_op("DecodeCSV", shapes=like_first)
@@ -101,7 +129,8 @@ def decode_csv(
     na_value: bytes,
     select_cols: Sequence[int],
 ) -> list[Array]:
-    rows = [_csv_fields(record, field_delim, use_quote_delim) for record in records.flat]
+    last = select_cols[-1] + 1 if select_cols else None  # What follows the last chosen field is not even checked.
+    rows = [list(islice(_csv_fields(record, field_delim, use_quote_delim), last)) for record in records.flat]
     rows = [[row[at] for at in select_cols if at < len(row)] for row in rows] if select_cols else rows
     if odd := [row for row in rows if len(row) != len(defaults)]:
         raise InvalidError(f"a record has {len(odd[0])} fields, where {len(defaults)} are needed")

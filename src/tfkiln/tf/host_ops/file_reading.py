@@ -46,9 +46,13 @@ def _records(host: Environment, names: Array, compression: bytes, split: Callabl
     return Dataset(elements)
 
 
+def _lines(file: IO[bytes]) -> Iterator[bytes]:
+    return (line.translate(None, b"\r\n") for line in file if line.strip(b"\r"))
+
+
 @dataset_op("TextLineDataset")
 def lines(names: Array, compression: Array, _: Array, *, host: Environment) -> Dataset:
-    return _records(host, names, compression.item(), lambda file: (line.translate(None, b"\r\n") for line in file))
+    return _records(host, names, compression.item(), _lines)
 
 
 def _framed(file: IO[bytes]) -> Iterator[bytes]:

@@ -1,9 +1,11 @@
 """Between numbers and text, and printing."""
 
 import itertools
+import math
 import re
 import sys
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -37,12 +39,22 @@ def as_string(x: Array, *, T: DType, precision: int, scientific: bool, shortest:
     return texts
 
 
+def _parse_float(text: str, dtype: DType) -> float:
+    if "x" in text.lower():
+        return float.fromhex(text)
+    number = float(text)
+    # Rounding to float64 can land halfway between two float32s. The digits then say which one is nearer.
+    if dtype.bits == 32 and math.frexp(number)[0] * 2**25 % 2 == 1 and (exact := Decimal(text)) != number:
+        return math.nextafter(number, math.inf if exact > number else -math.inf)
+    return number
+
+
 def parse_number(text: bytes, dtype: DType) -> float:
     try:
         if b"_" in text:  # Python would take it for a separator of digits.
             raise ValueError
         if dtype.is_float:
-            return float.fromhex(text.decode()) if b"x" in text.lower() else float(text)
+            return _parse_float(text.decode("ascii"), dtype)
         if dtype.lowest <= (number := int(text)) <= dtype.highest:
             return number
     except ValueError:

@@ -1,6 +1,7 @@
 """Between encoded text and code points."""
 
 import codecs
+import re
 import sys
 from collections.abc import Sequence
 
@@ -14,25 +15,62 @@ from tfkiln.tf.host_ops.registry import host_op, like_first, shared
 _MALFORMED = 0xD800
 """A lone surrogate, which no decoder gives, stands for each malformed sequence."""
 _LAST_CONTROL = 0x1F
+_MARKED = ("utf-16", "utf-32")
+"""These take their byte order from a mark at the start of a string, and are big-endian without one."""
+_ICU_NAMES = {
+    **{f"utf{bits}{order}": f"utf-{bits}-{order}" for bits in (16, 32) for order in ("be", "le")},
+    "ucs2": "utf-16",
+    "ucs4": "utf-32",
+    "shiftjis": "cp932",
+    "sjis": "cp932",
+    "big5": "cp950",
+    "tis620": "cp874",
+}
+"""Where Python lacks one of ICU's names, or means another table by it. ICU ignores case and punctuation."""
+_IBM_CONTROLS = {0x1A: 0x1C, 0x1C: 0x7F, 0x7F: 0x1A}
+_ICU_READINGS = {
+    **dict.fromkeys(("cp932", "cp850", "cp866"), _IBM_CONTROLS),
+    "cp437": _IBM_CONTROLS | {0xB5: 0x3BC},
+    "euc_jp": {0x301C: 0xFF5E, 0x2016: 0x2225, 0x2212: 0xFF0D, 0xA2: 0xFFE0, 0xA3: 0xFFE1, 0xAC: 0xFFE2},
+    "gb2312": {0xFF07: 0xB4},
+}
+"""From the code point that Python's table gives to the one that ICU's gives for the same bytes."""
+_C1_CONTROLS = range(0x80, 0xA0)
 
 
 def _codec(name: bytes) -> str:
     try:
-        return codecs.lookup(name.decode()).name
+        codec = codecs.lookup(_ICU_NAMES.get(re.sub(r"[\W_]", "", name.decode().lower()), name.decode())).name
+        "".encode(codec)  # Python also has codecs that are not for text.
     except LookupError:
         raise InvalidError(f"there is no text encoding {name!r}") from None
+    return codec
+
+
+def _byte_order(data: bytes, codec: str) -> tuple[str, int]:
+    """The codec of the text itself, and the length of the mark before it."""
+    if codec not in _MARKED:
+        return codec, 0
+    for ordered in (f"{codec}-le", f"{codec}-be"):
+        if data.startswith(mark := "\ufeff".encode(ordered)):
+            return ordered, len(mark)
+    return f"{codec}-be", 0
 
 
 def _runs(data: bytes, codec: str) -> list[tuple[int, str]]:
     """The stretches of good text, and the mark for each fault between them, with the byte at which each starts."""
     runs: list[tuple[int, str]] = []
-    at, view = 0, memoryview(data)
+    (codec, at), view = _byte_order(data, codec), memoryview(data)
     while True:
         try:
             return [*runs, (at, str(view[at:], codec))]
         except UnicodeDecodeError as fault:
-            runs += [(at, str(view[at : at + fault.start], codec)), (at + fault.start, chr(_MALFORMED))]
-            at += fault.end
+            start = at + fault.start
+            runs.append((at, str(view[at:start], codec)))
+            # ICU reads the bytes that these tables leave unassigned as the controls that have their numbers.
+            is_control = codec.startswith(("cp125", "cp874", "euc", "gb2312")) and data[start] in _C1_CONTROLS
+            runs.append((start, chr(data[start] if is_control else _MALFORMED)))
+            at = start + 1 if is_control else at + fault.end
 
 
 def _code_points(text: str) -> Array:
@@ -46,6 +84,14 @@ def _byte_starts(start: int, text: str, codec: str) -> Array:
     else:
         widths = np.array([len(character.encode(codec, "replace")) for character in text], np.int64)
     return np.asarray(start + widths.cumsum() - widths)
+
+
+def _offsets(data: bytes, codec: str) -> Array:
+    """The byte at which each character starts. A byte order mark counts as part of the first."""
+    ordered, _ = _byte_order(data, codec)
+    starts = np.concatenate([_byte_starts(*run, ordered) for run in _runs(data, codec)])
+    starts[:1] = 0
+    return starts
 
 
 def _mended(
@@ -64,7 +110,8 @@ def _decode(
     x: Array, codec: str, errors: bytes, replacement: int, replace_controls: bool
 ) -> tuple[Array, Array, Array | slice]:
     texts = ["".join([text for _, text in _runs(data, codec)]) for data in x.flat]
-    codes = _code_points("".join(texts))
+    whole = "".join(texts)
+    codes = _code_points(whole.translate(_ICU_READINGS[codec]) if codec in _ICU_READINGS else whole)
     faulty = codes == _MALFORMED
     if errors == b"strict" and faulty.any():
         raise InvalidError(f"a string is not valid {codec}")
@@ -87,7 +134,7 @@ def decode_with_offsets(
 ) -> Sequence[Array]:
     codec = _codec(input_encoding)
     codes, splits, kept = _decode(x, codec, errors, replacement_char, replace_control_characters)
-    starts = [_byte_starts(*run, codec) for data in x.flat for run in _runs(data, codec)]
+    starts = [_offsets(data, codec) for data in x.flat]
     return splits, codes, np.concatenate([np.zeros(0, np.int64), *starts])[kept]
 
 
@@ -105,6 +152,10 @@ def encode(codes: Array, splits: Array, *, errors: bytes, output_encoding: bytes
     return _encode(codes, splits, output_encoding)
 
 
+def _has_controls(x: Array, codec: str) -> bool:
+    return any(ord(min(text, default=" ")) <= _LAST_CONTROL for data in x.flat for _, text in _runs(data, codec))
+
+
 @host_op("UnicodeTranscode", shapes=like_first)
 def transcode(
     x: Array,
@@ -116,4 +167,6 @@ def transcode(
     replace_control_characters: bool,
 ) -> Array:
     codes, splits, _ = _decode(x, _codec(input_encoding), errors, replacement_char, replace_control_characters)
+    if errors == b"strict" and replace_control_characters and _has_controls(x, _codec(input_encoding)):
+        raise InvalidError("a string has a control character")
     return _encode(codes, splits, output_encoding).reshape(x.shape)
