@@ -107,7 +107,14 @@ def test_conversions(agree):
 
 
 def test_rectifiers_pass_nan_on(agree):
-    agree(lambda x: [core.maximum(x, 0), core.clamp(x, 0, 6)], np.array([-1, 3, 7, np.nan], np.float32))
+
+    def clamps(x):
+        return [core.maximum(x, 0), core.clamp(x, 0, 6), core.clamp(x, 0, 1), core.clamp(x, -0.5, 4)]
+
+    agree(
+        lambda x: [core.relu(x), *clamps(x), core.leaky_relu(x, 0.2), core.elu(x), core.swish(x)],
+        np.array([-1, 3, 7, np.nan], np.float32),
+    )
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, I32, U8, I64], ids=str)

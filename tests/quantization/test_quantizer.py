@@ -157,7 +157,7 @@ def test_trained_ranges_are_kept_and_need_no_calibration():
             return fake_quant(y, b.constant(low, F32), b.constant(high, F32), 8, narrow)
 
         product = core.matmul(ranged(x, -3, 5), ranged(b.constant(normal(64, 32) / 8), -0.5, 0.5, narrow=True))
-        return ranged(core.maximum(product + normal(32), 0), 0, 6)
+        return ranged(core.relu(product + normal(32)), 0, 6)
 
     module = quantized(trained, ROWS, "int8", integer_only=True)
     unit = units(module)[-1]

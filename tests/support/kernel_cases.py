@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tfkiln import core
+from tfkiln.core import swish
 from tfkiln.core.quantized import Grid, NarrowWeights, dequantize, quantize
 from tfkiln.core.windows import dilated, same_padding
 
@@ -43,10 +44,6 @@ def depthwise(x, taps, **options):
 
 def relu6(x):
     return core.clamp(x, 0, 6)
-
-
-def swish(x):
-    return x * core.logistic(x)
 
 
 def bottleneck(x, channels, outputs, taps=(3, 3), activation=relu6, first=(1, 1), **options):
@@ -128,10 +125,10 @@ def as_bfloat16(w):
 
 
 ACTIVATIONS = {
-    "relu": lambda x: core.maximum(x, 0),
+    "relu": core.relu,
     "relu6": lambda x: relu6(x * 4),
-    "leaky_relu": lambda x: core.select(x > 0, x, x * 0.2),
-    "hard_swish": lambda x: x * (relu6(x + 3) / 6),
+    "leaky_relu": lambda x: core.leaky_relu(x, 0.2),
+    "hard_swish": core.hard_swish,
     "sigmoid": core.logistic,
     "tanh": core.tanh,
     "swish": swish,

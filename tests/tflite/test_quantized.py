@@ -17,7 +17,7 @@ IMAGES, WORDS = normal(8, 8, 8, 16), np.arange(8, dtype=np.int32) * 9
 def network(b, x, words):
     def conv(x, shape, groups=1):
         kernel = b.constant(normal(*shape) / np.sqrt(np.prod(shape[:-1]), dtype=np.float32))
-        return core.maximum(core.conv(x, kernel, (1, 1), ((1, 1), (1, 1)), groups=groups) + normal(shape[-1]) / 4, 0)
+        return core.relu(core.conv(x, kernel, (1, 1), ((1, 1), (1, 1)), groups=groups) + normal(shape[-1]) / 4)
 
     x = conv(x, (3, 3, 16, 128))
     x = core.mean(conv(x, (3, 3, 1, 128), groups=128) + x, [1, 2])
@@ -61,10 +61,13 @@ def upsample(b, x):
 
 BETWEEN_LAYERS = {
     "transpose_conv": upsample,
-    "leaky_relu": lambda b, x: core.select(x > 0, x, x * 0.2),
-    "elu": lambda b, x: core.select(x < 0, core.expm1(x), x),
-    "relu": lambda b, x: core.maximum(x, 0) + x,
-    "minimum": lambda b, x: core.minimum(x, 1.5) - x * 2,
+    "leaky_relu": lambda b, x: core.leaky_relu(x, 0.2),
+    "elu": lambda b, x: core.elu(x),
+    "relu": lambda b, x: core.relu(x) + x,
+    "minimum": lambda b, x: core.clamp(x, -np.inf, 1.5) - x * 2,
+    "maximum": lambda b, x: core.clamp(x, -1.5, 1.5) - x * 2,
+    "logistic": lambda b, x: core.swish(x),
+    "add": lambda b, x: core.prelu(core.hard_swish(x), normal(16), summed=True),
     "mul": lambda b, x: -x,
     "reduce_max": lambda b, x: core.reduce(x, "max", [1, 2]),
     "sum": lambda b, x: core.reduce(x, "sum", [1]),
@@ -108,7 +111,7 @@ def test_words_to_a_class_in_integers(path):
     np.testing.assert_array_equal(runner(path)(WORDS)[0], WORDS)
 
 
-@pytest.mark.parametrize("guard", [lambda x: x + 1e-6, lambda x: core.maximum(x, 1e-6)])
+@pytest.mark.parametrize("guard", [lambda x: x + 1e-6, lambda x: core.clamp(x, 1e-6, np.inf)])
 def test_an_epsilon_is_not_rounded_away(path, guard):
     def normalise(b, x):
         y = first_layer(b, x)

@@ -5,7 +5,22 @@ hold (`b.check`, `b.require`). The functions here take tensors, which know their
 """
 
 from tfkiln.core import sources as sources
-from tfkiln.core.activations import erf, erfc, gelu, horner, log_softmax, normalize, softmax, stop_gradient
+from tfkiln.core.activations import (
+    elu,
+    erf,
+    erfc,
+    gelu,
+    hard_swish,
+    horner,
+    leaky_relu,
+    log_softmax,
+    normalize,
+    prelu,
+    relu,
+    softmax,
+    stop_gradient,
+    swish,
+)
 from tfkiln.core.builder import Builder, NotConstantError
 from tfkiln.core.compound import Compound, Lowered
 from tfkiln.core.control import branch, for_loop, while_loop
@@ -92,6 +107,7 @@ __all__ = [
     "dilate",
     "dynamic_slice",
     "dynamic_update_slice",
+    "elu",
     "equal",
     "erf",
     "erfc",
@@ -104,8 +120,10 @@ __all__ = [
     "gather",
     "gelu",
     "grow",
+    "hard_swish",
     "horner",
     "imag",
+    "leaky_relu",
     "log",
     "log1p",
     "log_softmax",
@@ -123,8 +141,10 @@ __all__ = [
     "pad",
     "pad_along",
     "pool",
+    "prelu",
     "real",
     "reduce",
+    "relu",
     "rem",
     "reshape",
     "reverse",
@@ -141,6 +161,7 @@ __all__ = [
     "stack",
     "stop_gradient",
     "summed_to",
+    "swish",
     "tanh",
     "top_k",
     "transpose",

@@ -9,22 +9,30 @@ import numpy as np
 from tfkiln.core.builder import Builder
 from tfkiln.core.definitions import define, same_type
 from tfkiln.core.elementwise import (
+    clamp,
     define_elementwise,
     exp,
+    expm1,
     floor,
     log,
+    logistic,
+    maximum,
     minimum,
     not_equal,
     rem,
+    rounded_to,
     rsqrt,
     select,
     tanh,
     unary,
 )
 from tfkiln.core.reductions import mean, reduce
-from tfkiln.core.tensor import Tensor
+from tfkiln.core.tensor import Operand, Tensor
 from tfkiln.ir import Array
 from tfkiln.ir.dtypes import F32, F64
+
+ACTIVATIONS = ("clamp", "leaky_relu", "elu", "prelu", "swish", "hard_swish", "gelu", "logistic", "tanh")
+"""The ops that usually follow a layer. The first operand of each is the layer's result, and `prelu` has a second."""
 
 
 def horner(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -98,6 +106,43 @@ define_elementwise("gelu", None, expand=_expand_gelu)
 
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     return x.builder.elementwise("gelu", x, approximate=approximate)
+
+
+def relu(x: Tensor) -> Tensor:
+    return clamp(x, 0, math.inf) if x.dtype.is_float else maximum(x, 0)
+
+
+def _expand_prelu(_: Builder, x: Tensor, slope: Tensor, summed: bool) -> Tensor:
+    return relu(x) + relu(-x) * -slope if summed else select(x < 0, x * slope, x)
+
+
+def _prelu(x: Array, slope: Array, summed: bool) -> Any:
+    return np.maximum(x, 0) + np.maximum(-x, 0) * -slope if summed else np.where(x < 0, x * slope, x)
+
+
+define_elementwise("prelu", _prelu, expand=_expand_prelu)
+define_elementwise(
+    "leaky_relu",
+    lambda x, alpha: np.where(x > 0, x, x * x.dtype.type(alpha)),
+    expand=lambda _, x, alpha: select(x > 0, x, x * alpha),
+)
+define_elementwise("elu", lambda x: np.where(x < 0, np.expm1(x), x), expand=lambda _, x: select(x < 0, expm1(x), x))
+define_elementwise("swish", None, expand=lambda _, x: x * logistic(x))
+define_elementwise("hard_swish", None, expand=lambda _, x: x * (clamp(x + 3, 0, 6) * (1 / 6)))
+elu, swish, hard_swish = unary("elu"), unary("swish"), unary("hard_swish")
+
+
+def leaky_relu(x: Tensor, alpha: float) -> Tensor:
+    return x.builder.elementwise("leaky_relu", x, alpha=rounded_to(x.dtype, alpha))
+
+
+def prelu(x: Tensor, slope: Operand, summed: bool = False) -> Tensor:
+    """x * slope below zero, and x from there up.
+
+    Keras computes it `summed`, as a positive part plus a negative part. With finite slopes, the only difference is that
+    the sum turns -0 into +0.
+    """
+    return x.builder.elementwise("prelu", x, slope, summed=summed)
 
 
 def _expand_softmax(_: Builder, x: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Elementwise primitives. Operands share a dtype; integers wrap around; `max` and `min` pass NaN on."""
 
+import math
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from tfkiln.core.builder import Builder
 from tfkiln.core.definitions import define
 from tfkiln.core.tensor import Operand, Tensor
 from tfkiln.ir import Array, Dim, DType, Shape, TensorType
@@ -176,7 +178,27 @@ def select(condition: Tensor, x: Operand, y: Operand) -> Tensor:
     return condition.builder.elementwise("select", condition, x, y)
 
 
+def rounded_to(dtype: DType, number: float) -> float:
+    """`number` as a constant of a floating-point `dtype` would hold it."""
+    with np.errstate(over="ignore"):
+        return float(np.asarray(number, dtype.numpy))
+
+
+def _expand_clamp(_: Builder, x: Tensor, low: float, high: float) -> Tensor:
+    x = x if low == -math.inf else maximum(x, low)
+    return x if high == math.inf else minimum(x, high)
+
+
+# On floats, with low < high. An infinite limit is no limit, so ReLU is clamp(x, 0, inf).
+define_elementwise("clamp", lambda x, low, high: np.minimum(np.maximum(x, low), high), expand=_expand_clamp)
+
+
 def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    """min(max(x, low), high). Floats between two numbers take one op, which a back end can fuse into a layer."""
+    if x.dtype.is_float and isinstance(low, int | float) and isinstance(high, int | float):
+        low, high = rounded_to(x.dtype, low), rounded_to(x.dtype, high)
+        if low < high:
+            return x.builder.elementwise("clamp", x, low=low, high=high)
     return minimum(maximum(x, low), high)
 
 

@@ -53,12 +53,7 @@ class Tensor:
     @property
     def splat(self) -> Any:
         """The one value that all elements are known to have, or None."""
-        broadcast = self.value.producer("core.broadcast")
-        array = (broadcast.operands[0] if broadcast else self.value).constant
-        if array is None or array.size == 0:
-            return None
-        first = array.flat[0]
-        return first if array.flat[-1] == first and np.all(array == first) else None
+        return splat_of(self.value)
 
     def producer(self, *kinds: str) -> Op | None:
         """The op that made this tensor, if it is one of these core ops."""
@@ -165,6 +160,16 @@ class Tensor:
 
 Operand: TypeAlias = Tensor | Dim | float | complex | Array
 """What is not yet a tensor takes the dtype of the tensor beside it."""
+
+
+def splat_of(value: Value) -> Any:
+    """The one value that all the elements of a constant, or of a broadcast constant, have. None if there is none."""
+    broadcast = value.producer("core.broadcast")
+    array = (broadcast.operands[0] if broadcast else value).constant
+    if array is None or array.size == 0:
+        return None
+    first = array.flat[0]
+    return first if array.flat[-1] == first and np.all(array == first) else None
 
 
 def _position(index: Dim | None, default: Dim, extent: Dim) -> Dim:

@@ -6,7 +6,7 @@ from tfkiln.ir import Function
 from tfkiln.passes.loops import projections, rules
 from tfkiln.passes.loops.capacity import reserve_capacity
 from tfkiln.passes.loops.hoisting import hoist_invariants
-from tfkiln.passes.simplify import algebra, composites, layout_rules, linear_rules, slice_rules
+from tfkiln.passes.simplify import activations, algebra, composites, layout_rules, linear_rules, slice_rules
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.passes.simplify.forwarding import forward_invariants
@@ -39,8 +39,9 @@ def optimise_loops(function: Function, lift_projections: bool = True) -> None:
 
 
 def fuse_layers(function: Function) -> None:
-    """Recognise GELU and layer normalisation, then fold scales, biases and padding into the layers beside them."""
+    """Recognise layer normalisation and activations, then fold scales, biases and padding into the layers."""
     composites.rules.apply(function)
+    activations.rules.apply(function)
     Rules(SIMPLIFICATIONS, linear_rules.rules).apply(function)
     merge_duplicates(function)
     remove_dead_code(function)

@@ -1,1 +1,1 @@
-"""The rewrite driver and the pass manager."""
+"""Patterns, the driver that applies rewrites, and the pass manager."""

@@ -1,13 +1,18 @@
 """Applies local rewrites, indexed by their root op, until none matches."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from tfkiln.core import Builder, Tensor, conform
 from tfkiln.ir import Block, Function, Op, Value
+from tfkiln.rewrite.patterns import Pattern, one_of, op_name
 
-Rule: TypeAlias = Callable[[Builder, Op], Tensor | Sequence[Tensor] | None]
+Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
+Rule: TypeAlias = Callable[[Builder, Op], Replacement]
 """Checks first and builds only once it has matched. Gives what replaces the op's results, or None."""
+
+_PatternRule = TypeVar("_PatternRule", bound=Callable[..., Replacement])
 
 _MOST_SWEEPS = 12
 
@@ -24,7 +29,31 @@ class Rules:
     def on(self, *roots: str) -> Callable[[Rule], Rule]:
         def register(rule: Rule) -> Rule:
             for root in roots:
-                self.by_root.setdefault(root if "." in root else f"core.{root}", []).append(rule)
+                self.by_root.setdefault(op_name(root), []).append(rule)
+            return rule
+
+        return register
+
+    def match(self, *patterns: Pattern, exclusive: bool = False) -> Callable[[_PatternRule], _PatternRule]:
+        """Register a rule for the ops that fit one of `patterns`.
+
+        The rule takes a builder, the root op, and the captures by name, with values as tensors. If it gives None, the
+        next way of matching is tried. An `exclusive` rule matches only where nothing else uses the ops under the root.
+        """
+        pattern = one_of(*patterns)
+
+        def register(rule: _PatternRule) -> _PatternRule:
+            @functools.wraps(rule)
+            def rewrite(b: Builder, op: Op) -> Replacement:
+                for match in pattern.matches(op.results[0]):
+                    if exclusive and not match.is_exclusive:
+                        continue
+                    captures = {name: b.wrap(x) if isinstance(x, Value) else x for name, x in match.captures.items()}
+                    if (replacement := rule(b, op, **captures)) is not None:
+                        return replacement
+                return None
+
+            self.on(*sorted(pattern.roots()))(rewrite)
             return rule
 
         return register

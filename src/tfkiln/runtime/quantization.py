@@ -14,7 +14,7 @@ from tfkiln.passes.quantize.ends import take_int8_at_the_ends
 from tfkiln.passes.quantize.ranges import observed, observed_moments
 from tfkiln.passes.quantize.sensitivity import Roundings, sensitive_values
 from tfkiln.passes.quantize.trained import keep_trained_ranges
-from tfkiln.passes.quantize.units import INTEGER_ONLY, integer_unit, rectifier_parts
+from tfkiln.passes.quantize.units import INTEGER_ONLY, integer_unit, split_into_units
 from tfkiln.passes.quantize.weights import narrow_weights
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.runtime.calibration import Feed, Samples, samples_by_signature
@@ -71,6 +71,8 @@ class _Trials:
     def __init__(self, function: Function, samples: Samples, throughout: bool, eagerly: bool) -> None:
         self.function, self.samples, self.throughout, self.eagerly = function, samples, throughout, eagerly
         self.has_loops = any(op.name == "core.while" for op in function.walk())
+        if throughout:
+            split_into_units(function)
         watched, self.ranges = observed(function)
         results = samples.run(watched)
         size = sum(array.size for result in results[:1] for array in result.values())
@@ -127,7 +129,7 @@ class _Trials:
 
 def _refuse_floats(function: Function) -> None:
     units = [unit for op in function.walk() if (unit := integer_unit(op)) and unit.output]
-    integer = {op for unit in units for op in (unit.op, unit.result.op, *rectifier_parts(unit.op))}
+    integer = {op for unit in units for op in (unit.op, unit.result.op)}
     remedy = "Leave out --integer-only to keep it in float, or cut the model with --input and --output."
     blockers = [
         Blocker(str(op.location), f"{op.location.kind or op.kind} has no int8 form, or would lose too much.", remedy)

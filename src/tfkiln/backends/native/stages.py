@@ -10,6 +10,7 @@ from tfkiln.backends.native.schedule import rewrites
 from tfkiln.backends.native.schedule.loop_fusion import fuse
 from tfkiln.backends.native.schedule.parallel_loops import pair_loops
 from tfkiln.core import definition_of
+from tfkiln.core.activations import ACTIVATIONS
 from tfkiln.ir import Function, Op, Value
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.simplify.cse import merge_duplicates
@@ -43,8 +44,11 @@ def _has_own_code(op: Op) -> bool:
 def lower(function: Function, is_compact: bool = True) -> MemoryPlan:
     """Rewrites `function` in place. Unless it `is_compact`, quantised weights may grow where that is faster."""
     _select_kernels(function, is_compact)
-    if legalise(function, _has_own_code):
+    # An expansion may bring in a layer, whose kernel can then take the activation after it.
+    if legalise(function, lambda op: op.kind in ACTIVATIONS or _has_own_code(op)):
         _select_kernels(function, is_compact)
+    if legalise(function, _has_own_code):
+        merge_duplicates(function)
     rewrites.REMAINDER.apply(function)
     remove_dead_code(function)
     fuse(function)

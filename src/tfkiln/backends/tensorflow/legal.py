@@ -71,17 +71,17 @@ def _as_one_product(b: Builder, op: Op) -> Tensor | None:
     return core.reshape(b.emit("matmul", rows, weights, **op.attrs), op.result.type.shape)
 
 
-@_rules.on("add", "max")
+@_rules.on("add", "clamp")
 def _before_the_reshape(b: Builder, op: Op) -> Tensor | None:
     """A bias and a rectifier are fused only straight after their product."""
-    x, y = b.operands(op)
+    x, *others = b.operands(op)
     reshape = x.producer("reshape") if x.value.sole_user and x.type == op.result.type else None
-    if not reshape or y.constant is None or y.rank > 1:
+    if not reshape or any(bias.constant is None or bias.rank > 1 for bias in others):
         return None
     (inner,) = b.operands(reshape)
     if not inner.producer("matmul", "conv", "add") or inner.shape[-1:] != x.shape[-1:]:
         return None
-    return core.reshape(b.emit(op.kind, inner, y), x.shape)
+    return core.reshape(b.emit(op.kind, inner, *others, **op.attrs), x.shape)
 
 
 @_rules.on("reshape")

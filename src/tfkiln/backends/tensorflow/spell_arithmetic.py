@@ -57,13 +57,9 @@ def _plain(r: Raiser, op: Op, *operands: Value) -> Value:
     return r(_PLAIN[op.kind], *operands, gives=op.result.type.dtype)
 
 
-@spells("mul", "not", "and", "or", "xor")
+@spells("mul", "max", "min", "not", "and", "or", "xor")
 def _by_dtype(r: Raiser, op: Op, *operands: Value) -> Value:
     return r(_BY_DTYPE[op.kind][op.result.type.dtype == BOOL], *operands)
-
-
-def _is_scalar(value: Value, number: float) -> bool:
-    return value.constant is not None and value.constant.shape == () and value.constant == number
 
 
 @spells("add")
@@ -75,19 +71,19 @@ def _add(r: Raiser, op: Op, x: Value, y: Value) -> Value:
     return _by_dtype(r, op, x, y)
 
 
-@spells("max")
-def _max(r: Raiser, op: Op, x: Value, y: Value) -> Value:
-    if x.type.dtype.is_float and (_is_scalar(y, 0) or _is_scalar(x, 0)):
-        return r("Relu", x if _is_scalar(y, 0) else y)
-    return _by_dtype(r, op, x, y)
+@spells("clamp")
+def _clamp(r: Raiser, op: Op, x: Value) -> Value:
+    low, high = op.attrs["low"], op.attrs["high"]
+    if (low, high) == (0, 6):
+        return r("Relu6", x)
+    if low > -np.inf:
+        x = r("Relu", x) if low == 0 else r("Maximum", x, r.like(low, x))
+    return x if high == np.inf else r("Minimum", x, r.like(high, x))
 
 
-@spells("min")
-def _min(r: Raiser, op: Op, x: Value, y: Value) -> Value:
-    for rectified, limit in ((x, y), (y, x)):
-        if (relu := rectified.producer("tf.Relu")) and _is_scalar(limit, 6):
-            return r("Relu6", *relu.operands)
-    return _by_dtype(r, op, x, y)
+@spells("leaky_relu")
+def _leaky_relu(r: Raiser, op: Op, x: Value) -> Value:
+    return r("LeakyRelu", x, alpha=op.attrs["alpha"])
 
 
 @spells("less", "less_equal")

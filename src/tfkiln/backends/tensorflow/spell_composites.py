@@ -1,6 +1,7 @@
 """The composites that TensorFlow has kernels for, and the updates of variables whose rank is not known."""
 
 from tfkiln.backends.tensorflow.raiser import Raiser, spells
+from tfkiln.core.elementwise import rounded_to
 from tfkiln.ir import Op, PartialShape, TensorType, Value
 from tfkiln.ir.dtypes import F32, I32, RESOURCE
 from tfkiln.tf import vocabulary
@@ -54,6 +55,8 @@ def has_kernel(op: Op) -> bool:
     if op.kind in ("resize", "fake_quant"):
         ranges = {operand.type.shape for operand in op.operands[1:]}
         return op.result.type.dtype == F32 and len(ranges) <= 1 and ranges <= {(), op.result.type.shape[-1:]}
+    if op.kind == "leaky_relu":  # The attribute is a float32.
+        return bool(rounded_to(F32, op.attrs["alpha"]) == op.attrs["alpha"])
     return True
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 from tfkiln.backends.tflite import (
-    activations,
     chunking,
     complex_numbers,
     fused_operators,
@@ -103,7 +102,7 @@ def _select_kernels(function: Function, options: Options) -> None:
     if not options.checks:
         _drop(function, "core.check", "core.require")
     lstm.fuse_lstms(function, options.fuse_lstm)
-    simplifying = Rules(activations.rules, complex_numbers.rules, narrow_weights.rules, quotients.rules, unsigned.rules)
+    simplifying = Rules(complex_numbers.rules, narrow_weights.rules, quotients.rules, unsigned.rules)
     simplifying.on(*DEFINITIONS.keys() - {"core.constant"})(_make_empty)
     simplifying.on(*DEFINITIONS.keys() - {"core.widen_weights"})(_expand)
     simplifying.apply(function)
@@ -140,7 +139,6 @@ def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
     merge_duplicates(function)
     fused_operators.rules.apply(function)
     remove_dead_code(function)
-    fused_operators.activations.apply(function)
     reshapes.merge(function)
     _drop(function, "core.require")  # The model's own are lowered by now; a rewrite's hold by construction.
     remove_dead_code(function)

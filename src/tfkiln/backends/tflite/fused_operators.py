@@ -18,7 +18,6 @@ BIAS_OPERAND = {
     "tfl.transpose_conv": 3,
 }
 _ACTIVATED = (*BIAS_OPERAND, "tfl.add", "tfl.sub", "tfl.mul", "tfl.div")
-_CLAMPS: dict[tuple[float, float], str] = {(0, np.inf): "relu", (0, 6): "relu6", (-1, 1): "relu_n1_to_1"}
 
 
 def _unshared_source(value: Value, *names: str) -> Op | None:
@@ -61,35 +60,7 @@ def fuse_bias(b: Builder, op: Op) -> Tensor | None:
     return x
 
 
-def _bound(b: Builder, op: Op | None) -> tuple[Tensor, float, float] | None:
-    """What `op` clamps, and to which range."""
-    if op and op.name == "tfl.relu":
-        return b.wrap(op.operands[0]), 0, np.inf
-    if op and op.name in ("tfl.maximum", "tfl.minimum") and (operands := _with_constant(b, op)):
-        x, limit = operands[0], operands[1].splat
-        if limit is not None:
-            return (x, float(limit), np.inf) if op.kind == "maximum" else (x, -np.inf, float(limit))
-    return None
-
-
-@rules.on("tfl.maximum", "tfl.minimum")
-def name_clamp(b: Builder, op: Op) -> Tensor | None:
-    """minimum(maximum(x, 0), 6) -> relu6(x)"""
-    if (outer := _bound(b, op)) is None:
-        return None
-    x, low, high = outer
-    if inner := _bound(b, x.value.op):
-        both = max(low, inner[1]), min(high, inner[2])
-        if both in _CLAMPS:
-            return tfl(_CLAMPS[both], x.type, inner[0])
-    return tfl(_CLAMPS[low, high], x.type, x) if (low, high) in _CLAMPS else None
-
-
-activations = Rules()
-"""These wait until every clamp has its name."""
-
-
-@activations.on("tfl.relu", "tfl.relu6", "tfl.relu_n1_to_1")
+@rules.on("tfl.relu", "tfl.relu6", "tfl.relu_n1_to_1")
 def fuse_activation(b: Builder, op: Op) -> Tensor | None:
     """relu(conv_2d(x, w, c)) -> conv_2d(x, w, c) {RELU}"""
     if layer := _unshared_source(op.operands[0], *_ACTIVATED):

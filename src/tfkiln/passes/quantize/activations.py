@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tfkiln.core import Builder
+from tfkiln.core import Builder, clamp
 from tfkiln.core.quantized import Grid, NarrowWeights, dequantize, quantize
 from tfkiln.ir import Array, Function, Op, Role, Value
 from tfkiln.ir.dtypes import F32, I8
 from tfkiln.passes.quantize.ranges import Range
-from tfkiln.passes.quantize.units import FIXED_GRIDS, LAYERS, bias_of, int8_operands, keeps_grid, rectifier_parts
+from tfkiln.passes.quantize.units import FIXED_GRIDS, LAYERS, bias_of, int8_operands, keeps_grid
 from tfkiln.passes.quantize.weights import channel_axis, per_channel
 
 LEAST_DECIBELS = 15
@@ -91,16 +91,24 @@ class ActivationQuantizer:
         varying = [grid for operand, grid in zip(read, grids, strict=True) if operand.constant is None]
         if op.kind in ("add", "sub", "concat") and output[1].scale > _MOST_COARSENING * max(g.scale for g in varying):
             return
+        if op.kind == "clamp" and math.isfinite(op.attrs["low"]) and math.isfinite(op.attrs["high"]):
+            self._between_layers(self._split_off_lower_limit(op))
+            self._between_layers(op)
+            return
         grids = [output[1]] * len(read) if op.kind == "concat" else grids
-        for part in (parts := rectifier_parts(op)):  # They must come after what rounds their operand.
-            part.detach()
-            op.block.insert(part, op)
-        b = Builder(self.function, before=parts[0] if parts else op)
+        b = Builder(self.function, before=op)
         for operand, grid in dict(zip(read, grids, strict=True)).items():
-            rounded = self._on_grid(b, operand, grid)
-            for user in (op, *parts):
-                user.replace_operand(operand, rounded)
+            op.replace_operand(operand, self._on_grid(b, operand, grid))
         self._finish(op.result, *output)
+
+    def _split_off_lower_limit(self, op: Op) -> Op:
+        """An integer kernel applies one limit. `op` keeps the upper one, and a new clamp before it has the lower."""
+        b = Builder(self.function, before=op)
+        lower = clamp(b.wrap(op.operands[0]), op.attrs["low"], math.inf).value
+        op.set_operands([lower])
+        op.attrs["low"] = -math.inf
+        assert lower.op is not None
+        return lower.op
 
     def _grid_of(self, value: Value) -> Grid | None:
         if source := value.producer("core.dequantise"):
@@ -146,9 +154,9 @@ class ActivationQuantizer:
                 user.replace([q.value])
             else:
                 user.replace_operand(end, rounded)
-        while end is not result and (clamp := end.op):
-            end = next(operand for operand in clamp.operands if operand.constant is None)
-            clamp.erase()
+        while end is not result and (absorbed := end.op):
+            (end,) = absorbed.operands
+            absorbed.erase()
 
 
 def _pairwise(weights: Array, axis: int) -> Array:
@@ -171,7 +179,7 @@ def _has_weights(op: Op) -> bool:
 
 def _joins_layers(op: Op, eagerly: bool) -> bool:
     read, user = int8_operands(op), op.result.sole_user
-    if user and ((user.name == "core.quantise" and _is_bias(op)) or op in rectifier_parts(user)):
+    if user and user.name == "core.quantise" and _is_bias(op):
         return False
     varying = [operand for operand in read if operand.constant is None]
     if eagerly or op.kind == "matmul":
@@ -181,13 +189,16 @@ def _joins_layers(op: Op, eagerly: bool) -> bool:
 
 def _loses_its_constant(op: Op, grid: Grid) -> bool:
     """An epsilon that keeps a divisor from zero would round to nothing, and a limit may lie off the grid."""
-    constant = op.operands[1].constant if op.kind in ("add", "max", "min") else None
-    if constant is None or constant.ndim:
-        return False
-    if op.kind == "add":
-        return bool(0 < abs(constant) < grid.scale)
-    is_idle = constant <= grid.reals(np.array(-128)) if op.kind == "max" else constant >= grid.reals(np.array(127))
-    return not is_idle and not np.isclose(grid.reals(grid.levels(constant)), constant, rtol=0.05, atol=0)
+    if op.kind == "clamp":
+        least, most = grid.reals(np.array([-128, 127]))
+        low, high = op.attrs["low"], op.attrs["high"]
+        return (low > least and _is_off_grid(low, grid)) or (high < most and _is_off_grid(high, grid))
+    addend = op.operands[1].constant if op.kind == "add" else None
+    return addend is not None and addend.ndim == 0 and bool(0 < abs(addend) < grid.scale)
+
+
+def _is_off_grid(limit: float, grid: Grid) -> bool:
+    return not np.isclose(grid.reals(grid.levels(np.asarray(limit, np.float32))), limit, rtol=0.05, atol=0)
 
 
 def _is_bias(op: Op) -> bool:
@@ -196,11 +207,8 @@ def _is_bias(op: Op) -> bool:
 
 def _past_clamps(value: Value) -> tuple[Value, float, float]:
     low, high = -math.inf, math.inf
-    while (user := value.sole_user) and user.name in ("core.max", "core.min") and user.result.type == value.type:
-        limit = user.operands[user.operands[0] is value].constant
-        if limit is None or limit.size != 1 or not (limit <= 0 if user.kind == "max" else limit >= 0):
-            break
-        low, high = (max(low, limit.item()), high) if user.kind == "max" else (low, min(high, limit.item()))
+    while (user := value.sole_user) and user.name == "core.clamp" and user.attrs["low"] <= 0 <= user.attrs["high"]:
+        low, high = max(low, user.attrs["low"]), min(high, user.attrs["high"])
         value = user.result
     return value, low, high
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfkiln.core.quantized import Grid, NarrowWeights
-from tfkiln.ir import Array, Op, Value
+from tfkiln.ir import Array, Function, Op, Value
+from tfkiln.passes.legalise import legalise
 
 INTEGER_ONLY = "tfkiln.integer_only"
 """Marks a function that a back end must refuse rather than compute in float."""
@@ -18,35 +19,27 @@ FIXED_GRIDS = {
     "tanh": Grid(1 / 128, 0),
 }
 _MOVES = ("reshape", "transpose", "slice", "gather", "max_pool", "avg_pool", "resize")
-_RESCALES = ("add", "sub", "mul", "mean", "concat", "gelu", "matmul")
+_RESCALES = ("add", "sub", "mul", "mean", "concat", "gelu", "leaky_relu", "elu", "matmul")
 """Their result has a grid of its own. That of a `concat` is also that of its operands."""
+
+
+def split_into_units(function: Function) -> None:
+    """Expand the activations that have no integer kernel into ops that have one. This comes before calibration."""
+    legalise(function, lambda op: op.kind not in ("prelu", "swish", "hard_swish"))
 
 
 def keeps_grid(op: Op) -> bool:
     """Whether the result is on the grid of the first operand, which alone is int8."""
-    if op.kind in ("pad", "max", "min"):
-        other = op.operands[1].constant
-        return other is not None and other.ndim == 0 and (op.kind != "pad" or other == 0)
-    return op.kind in _MOVES or (op.kind == "reduce" and op.attrs["kind"] in ("max", "min"))
-
-
-def rectifier_parts(op: Op) -> list[Op]:
-    """The other ops of a leaky ReLU or an ELU, which core spells with a `select` between x and f(x)."""
-    test = op.operands[0].producer("core.less") if op.name == "core.select" else None
-    for x, other in (op.operands[1:], op.operands[:0:-1]) if test else ():
-        below = other.producer("core.mul", "core.expm1")
-        if test and below and x in test.operands and x in below.operands and other.sole_user and test.result.sole_user:
-            rest = [value.constant for value in (*test.operands, *below.operands) if value is not x]
-            return [test, below] if all(value is not None and value.ndim == 0 for value in rest) else []
-    return []
+    if op.kind == "pad":
+        padding = op.operands[1].constant
+        return padding is not None and padding.ndim == 0 and bool(padding == 0)
+    return op.kind in (*_MOVES, "clamp") or (op.kind == "reduce" and op.attrs["kind"] in ("max", "min"))
 
 
 def int8_operands(op: Op) -> tuple[Value, ...]:
     """What an integer kernel for an op between layers would read. Empty if there is no such kernel."""
     if keeps_grid(op):
         return op.operands[:1]
-    if parts := rectifier_parts(op):
-        return tuple(value for value in op.operands[1:] if value is not parts[1].result)
     if op.kind == "reduce" and op.attrs["kind"] == "sum":  # Over an open size, it would outgrow any range.
         return op.operands if all(isinstance(op.operands[0].type.shape[at], int) for at in op.attrs["axes"]) else ()
     return op.operands if op.kind in (*FIXED_GRIDS, *_RESCALES) else ()
@@ -57,7 +50,8 @@ def bias_of(layer: Op) -> tuple[Array, Value] | None:
     addition, channels = layer.result.sole_user, layer.result.type.shape[-1]
     if addition is None or addition.name != "core.add" or addition.result.type != layer.result.type:
         return None
-    bias = addition.operands[addition.operands[0] is layer.result].constant
+    left, right = addition.operands
+    bias = (right if left is layer.result else left).constant
     if bias is None or not isinstance(channels, int) or bias.size not in (1, *bias.shape[-1:]):
         return None
     return np.broadcast_to(bias.reshape(-1), channels), addition.result

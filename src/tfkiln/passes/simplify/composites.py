@@ -16,6 +16,7 @@ from tfkiln.ir import Op, Value
 from tfkiln.ir.dtypes import F32
 from tfkiln.passes.simplify.layout_rules import reshaped
 from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.patterns import constant, node, one_of, var
 
 Polynomial: TypeAlias = dict[str, Any]
 """From a sorted word of one-letter names, such as "xxy", to a number or an array."""
@@ -90,42 +91,42 @@ def fuse_gelu(b: Builder, op: Op) -> Tensor | None:
     return None
 
 
+_MEAN = node("reshape", node("mean", var("x"), axes=var("axes")))
+_CORRECTION = var("variance") - var("mean") * var("mean")
+_CORRECTED = one_of(node("max", _CORRECTION, 0), node("clamp", _CORRECTION, low=0, high=math.inf))
+_DIFFERENCE = var("x") - var("mean")
+_INVERSE_DEVIATION = node("rsqrt", var("variance") + constant("epsilon"))
+
+
 def _averaged(value: Value) -> Value | None:
     """x, if `value` is the mean of x's last axis with that axis kept."""
-    reshape = value.producer("core.reshape")
-    mean = reshape and reshape.operands[0].producer("core.mean")
-    if not mean:
+    if (mean := _MEAN.match(value)) is None:
         return None
-    x = mean.operands[0]
-    return x if mean.attrs["axes"] == (len(x.type.shape) - 1,) and value.type.shape == (*x.type.shape[:-1], 1) else None
+    x: Value = mean["x"]
+    return x if mean["axes"] == (len(x.type.shape) - 1,) and value.type.shape == (*x.type.shape[:-1], 1) else None
+
+
+def _is_centred(value: Value | None) -> bool:
+    difference = _DIFFERENCE.match(value) if value else None
+    return difference is not None and _averaged(difference["mean"]) is difference["x"]
 
 
 def _uncorrected(variance: Value) -> Value:
     """mean(c * c), if `variance` is max(mean(c * c) - mean(c) ** 2, 0) and c is centred, so that mean(c) is 0."""
-    floor = variance.producer("core.max")
-    difference = floor and floor.operands[0].producer("core.sub")
-    square = difference and difference.operands[1].producer("core.mul")
-    if (
-        not (floor and difference and square)
-        or not _equals(floor.operands[1], {}, {"": 0})
-        or len(set(square.operands)) > 1
-    ):
-        return variance
-    centred = _averaged(square.operands[0])
-    centring = centred and centred.producer("core.sub")
-    return difference.operands[0] if centring and _averaged(centring.operands[1]) is centring.operands[0] else variance
+    corrected = _CORRECTED.match(variance)
+    return corrected["variance"] if corrected and _is_centred(_averaged(corrected["mean"])) else variance
 
 
 def _moments(inverse: Value) -> tuple[Value, Value, float] | None:
     """x, its mean and epsilon, if `inverse` is rsqrt(variance(x) + epsilon)."""
-    root = inverse.producer("core.rsqrt")
-    shifted = root and root.operands[0].producer("core.add")
-    if not shifted or (epsilon := shifted.operands[1].constant) is None or epsilon.size != 1:
+    match = _INVERSE_DEVIATION.match(inverse)
+    if match is None or (epsilon := match["epsilon"].constant).size != 1:
         return None
-    squares = _averaged(_uncorrected(shifted.operands[0]))
-    for mean in _ingredients(squares, 2) if squares else ():
+    if (squares := _averaged(_uncorrected(match["variance"]))) is None:
+        return None
+    for mean in _ingredients(squares, 2):
         x = _averaged(mean)
-        if x and squares and _equals(squares, {x: "x", mean: "m"}, {"xx": 1, "mx": -2, "mm": 1}):
+        if x and _equals(squares, {x: "x", mean: "m"}, {"xx": 1, "mx": -2, "mm": 1}):
             return x, mean, epsilon.item()
     return None
 

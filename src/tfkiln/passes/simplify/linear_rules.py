@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from tfkiln.core import Builder, Tensor
+from tfkiln.core.activations import ACTIVATIONS
 from tfkiln.ir import Array, Op, Value
 from tfkiln.ir.dims import symbols_of
 from tfkiln.ir.dtypes import F32, F64
@@ -105,7 +106,7 @@ def absorb_padding(b: Builder, op: Op) -> Tensor | None:
     return b.emit("conv", b.wrap(pad.operands[0]), b.wrap(op.operands[1]), **op.attrs | {"padding": padding})
 
 
-@rules.on("matmul", "normalize", "add", "mul", "max", "gelu", "tanh")
+@rules.on("matmul", "normalize", "add", "mul", "max", *ACTIVATIONS)
 def work_on_rows_before_merging_them(b: Builder, op: Op) -> Tensor | None:
     """reshape(x, [-1, k]) @ w -> reshape(x @ w), so that the reshape meets the one that undoes it"""
     flat, (x, *others) = op.operands[0].producer("core.reshape"), b.operands(op)
@@ -121,7 +122,7 @@ def work_on_rows_before_merging_them(b: Builder, op: Op) -> Tensor | None:
     return reshaped(b.emit(op.kind, source, *others, **op.attrs), op.result.type.shape)
 
 
-@rules.on("add", "mul", "div", "max", "min", "tanh", "logistic", "gelu")
+@rules.on("add", "mul", "div", "max", "min", *ACTIVATIONS)
 def finish_layer_before_reshaping(b: Builder, op: Op) -> Tensor | None:
     """reshape(x @ w) + c -> reshape(x @ w + c), so that a bias and an activation stay with their layer"""
     reshape = op.operands[0].producer("core.reshape")
@@ -138,8 +139,8 @@ def finish_layer_before_reshaping(b: Builder, op: Op) -> Tensor | None:
 
 def _follows_product(value: Value) -> bool:
     for _ in range(4):
-        step = value.producer("core.add", "core.mul", "core.max")
-        if step and step.operands[1].constant is not None:
+        step = value.producer("core.add", "core.mul", "core.max", "core.clamp")
+        if step and all(operand.constant is not None for operand in step.operands[1:]):
             value = step.operands[0]
     return value.producer(*_LINEAR) is not None
 

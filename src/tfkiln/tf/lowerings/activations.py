@@ -9,10 +9,6 @@ _SELU_SCALE = 1.0507009873554804934193349852946
 _SELU_FLOOR = 1.7580993408473768599402175208123
 
 
-def elu(x: Tensor) -> Tensor:
-    return core.select(x < 0, core.expm1(x), x)
-
-
 def softplus(x: Tensor) -> Tensor:
     return core.maximum(x, 0) + core.log1p(core.exp(-abs(x)))
 
@@ -23,9 +19,9 @@ def _softsign_grad(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 lowers_to(
-    Relu=lambda x: core.maximum(x, 0),
+    Relu=core.relu,
     Relu6=lambda x: core.clamp(x, 0, 6),
-    Elu=elu,
+    Elu=core.elu,
     Selu=lambda x: core.select(x < 0, _SELU_FLOOR * core.expm1(x), _SELU_SCALE * x),
     Softplus=in_single_precision(softplus),
     Softsign=lambda x: x / (1 + abs(x)),
@@ -44,7 +40,7 @@ lowers_to(
 
 @lowers("LeakyRelu")
 def leaky_relu(b: Builder, x: Tensor, *, alpha: float) -> Tensor:
-    return core.select(x > 0, x, x * alpha)
+    return core.leaky_relu(x, alpha)
 
 
 @lowers("LeakyReluGrad")

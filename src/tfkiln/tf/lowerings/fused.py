@@ -9,7 +9,6 @@ from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Op
 from tfkiln.tf import vocabulary
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.activations import elu, leaky_relu
 from tfkiln.tf.lowerings.convolutions import bias_add, conv, depthwise_conv
 from tfkiln.tf.lowerings.geometry import Layout
 from tfkiln.tf.lowerings.joining import mirror_pad
@@ -51,10 +50,10 @@ def _finish(op: Op, product: Tensor, arguments: Sequence[Tensor]) -> Tensor:
         "BiasAdd": lambda x: bias_add(b, x, next(supply)),
         "FusedBatchNorm": batch_norm,
         "Add": lambda x: x + layout.enter(next(supply)),
-        "Relu": lambda x: core.maximum(x, 0),
+        "Relu": core.relu,
         "Relu6": lambda x: core.clamp(x, 0, 6),
-        "Elu": elu,
-        "LeakyRelu": lambda x: leaky_relu(b, x, alpha=attrs["leakyrelu_alpha"]),
+        "Elu": core.elu,
+        "LeakyRelu": lambda x: core.leaky_relu(x, attrs["leakyrelu_alpha"]),
         "Sigmoid": core.logistic,
         "Tanh": core.tanh,
         "GeluExact": core.gelu,

@@ -11,6 +11,13 @@ from tfkiln.backends.native.select.plan import Plan
 from tfkiln.ir import Array, Op, Value
 from tfkiln.ir.dims import product
 
+_FUNCTIONS = {
+    "core.logistic": "KILN_SIGMOID",
+    "core.tanh": "KILN_TANH",
+    "core.swish": "KILN_SWISH",
+    "core.hard_swish": "KILN_HARD_SWISH",
+}
+
 
 @dataclass
 class Epilogue:
@@ -32,9 +39,7 @@ def follow_epilogue(plan: Plan, start: Value, matrix: Matrix, may_add: bool = Tr
     epilogue = Epilogue(start)
     while _take_linear_step(plan, epilogue, matrix, may_add):
         pass
-    for take in (_take_clamp, _take_function, _take_self_gate):
-        if take(plan, epilogue):
-            break
+    _take_activation(plan, epilogue)
     # A reshape costs nothing where it is, and a result in its own shape can feed a fused layer.
     while epilogue.ops and epilogue.ops[-1].name == "core.reshape":
         epilogue.result = epilogue.ops.pop().operands[0]
@@ -45,7 +50,8 @@ def other_operand(op: Op | None, name: str, value: Value) -> Value | None:
     """If `op` is this commutative op on `value` and something that does not widen it, then that something."""
     if op is None or op.name != name or op.result.type != value.type or op.operands.count(value) != 1:
         return None
-    return op.operands[op.operands[0] is value]
+    left, right = op.operands
+    return right if left is value else left
 
 
 def scalar_of(value: Value | None) -> float | None:
@@ -87,86 +93,20 @@ def _take_linear_step(plan: Plan, epilogue: Epilogue, matrix: Matrix, may_add: b
     return True
 
 
-def _take_clamp(plan: Plan, epilogue: Epilogue) -> bool:
-    bounds = {"core.max": -math.inf, "core.min": math.inf}
-    while (op := plan.next_op(epilogue.result)) and op.name in bounds and math.isinf(bounds[op.name]):
-        bound = scalar_of(other_operand(op, op.name, epilogue.result))
-        if bound is None or not math.isfinite(bound):
-            break
-        low, high = (bounds | {op.name: bound}).values()
-        if low > high:
-            break
-        bounds[op.name] = bound
-        epilogue.activation = struct(function="KILN_CLAMP", low=low, high=high)
-        epilogue.take(op)
-    return epilogue.activation is not None
-
-
-def _take_function(plan: Plan, epilogue: Epilogue) -> bool:
+def _take_activation(plan: Plan, epilogue: Epilogue) -> None:
     op = plan.next_op(epilogue.result)
-    if op is None:
-        return False
-    gelu = "KILN_GELU_TANH" if op.attrs.get("approximate") else "KILN_GELU"
-    function = {"core.logistic": "KILN_SIGMOID", "core.tanh": "KILN_TANH", "core.gelu": gelu}.get(op.name)
-    if function:
-        epilogue.activation = struct(function=function)
+    if op and (activation := _describe_activation(op)):
+        epilogue.activation = activation
         epilogue.take(op)
-    return function is not None
 
 
-def _take_self_gate(plan: Plan, epilogue: Epilogue) -> bool:
-    """The activations that use their input more than once."""
-    x = epilogue.result
-    for first in x.users:
-        for match in (_swish, _hard_swish, _leaky_relu):
-            found = match(plan, x, first) if first.parent is x.block and first not in plan.claimed else None
-            if found and set(x.users) <= set(found[1]):
-                epilogue.activation = found[0]
-                epilogue.take(*found[1])
-                return True
-    return False
-
-
-def _swish(plan: Plan, x: Value, first: Op) -> tuple[Struct, list[Op]] | None:
-    """x * logistic(x)"""
-    last = plan.next_op(first.result) if first.name == "core.logistic" else None
-    if last and other_operand(last, "core.mul", first.result) is x:
-        return struct(function="KILN_SWISH"), [first, last]
-    return None
-
-
-def _hard_swish(plan: Plan, x: Value, first: Op) -> tuple[Struct, list[Op]] | None:
-    """x * clamp(x + 3, 0, 6) / 6, with its factors in either order."""
-    if scalar_of(other_operand(first, "core.add", x)) != 3:
-        return None
-    ops, steps = [first], list[tuple[str, float | None]]()
-    while len(steps) < 4 and (op := plan.next_op(ops[-1].result)) and len(op.operands) == 2:
-        so_far = ops[-1].result
-        other = other_operand(op, op.name, so_far)
-        if op.name == "core.div" and op.operands[0] is so_far and scalar_of(other) == 6:
-            steps.append(("mul", _SIXTH))
-        else:
-            steps.append(("gate", 0) if op.name == "core.mul" and other is x else (op.kind, scalar_of(other)))
-        ops.append(op)
-    if set(steps[:2]) == {("max", 0), ("min", 6)} and set(steps[2:]) == {("gate", 0), ("mul", _SIXTH)}:
-        return struct(function="KILN_HARD_SWISH"), ops
-    return None
-
-
-_SIXTH = float(np.float32(1 / 6))
-
-
-def _leaky_relu(plan: Plan, x: Value, first: Op) -> tuple[Struct, list[Op]] | None:
-    """select(0 < x, x, x * slope)"""
-    slope = scalar_of(other_operand(first, "core.mul", x))
-    last = plan.next_op(first.result) if slope is not None else None
-    if last is None or last.name != "core.select" or last.operands[1:] != (x, first.result):
-        return None
-    test = last.operands[0].producer("core.less")
-    if test and plan.next_op(test.result) and test.operands[1] is x and scalar_of(test.operands[0]) == 0:
-        return (
-            (struct(function="KILN_LEAKY_RELU", slope=slope), [first, test, last])
-            if last.result.type == x.type
-            else None
-        )
-    return None
+def _describe_activation(op: Op) -> Struct | None:
+    """The `kiln_activation` that does `op`, if there is one."""
+    match op.name:
+        case "core.clamp":
+            return struct(function="KILN_CLAMP", low=op.attrs["low"], high=op.attrs["high"])
+        case "core.leaky_relu" if math.isfinite(op.attrs["alpha"]):
+            return struct(function="KILN_LEAKY_RELU", slope=op.attrs["alpha"])
+        case "core.gelu":
+            return struct(function="KILN_GELU_TANH" if op.attrs["approximate"] else "KILN_GELU")
+    return struct(function=_FUNCTIONS[op.name]) if op.name in _FUNCTIONS else None

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and casts."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,7 @@ from tfkiln.ir import DType, TensorType
 from tfkiln.ir.dtypes import BF16, BOOL, C64, C128, F16, F32, I4, I32, I64, STRING, U4, U64
 
 _BROADCASTS_FIVE_AXES = ("add", "sub", "mul", "div", "maximum", "minimum", "select_v2")
+_CLAMPS: dict[tuple[float, float], str] = {(0, math.inf): "relu", (0, 6): "relu6", (-1, 1): "relu_n1_to_1"}
 
 
 def elementwise(kind: str, out: TensorType, *operands: Tensor, **options: Any) -> Tensor:
@@ -26,7 +28,21 @@ def _builtin(kind: str, dtypes: Collection[DType], builtin: str = "", **fixed: A
         return elementwise(builtin or kind, out, *operands, **attrs, **fixed)
 
 
-for _kind in ("floor", "ceil", "round", "sqrt", "exp", "log", "sin", "cos", "tanh", "logistic", "gelu"):
+for _kind in (
+    "floor",
+    "ceil",
+    "round",
+    "sqrt",
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "tanh",
+    "logistic",
+    "gelu",
+    "elu",
+    "leaky_relu",
+):
     _builtin(_kind, FLOAT)
 for _kind in ("add", "sub", "mul"):
     _builtin(_kind, NUMBER, **UNFUSED)
@@ -38,6 +54,15 @@ _builtin("max", NUMBER, "maximum")
 _builtin("min", NUMBER, "minimum")
 _builtin("real", (C64, C128))
 _builtin("imag", (C64, C128))
+
+
+@lowers("clamp", dtypes=FLOAT)
+def _clamp(_: Builder, out: TensorType, x: Tensor, low: float, high: float) -> Tensor:
+    if (low, high) in _CLAMPS:
+        return tfl(_CLAMPS[low, high], out, x)
+    if low > -math.inf:
+        x = tfl("relu", out, x) if low == 0 else core.maximum(x, low)
+    return x if high == math.inf else core.minimum(x, high)
 
 
 @lowers("bitcast")
