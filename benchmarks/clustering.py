@@ -13,18 +13,18 @@ import time
 from pathlib import Path
 
 from tfkiln import pipeline
+from tfkiln.backends.table import BACKENDS
 from tfkiln.formats.protos import message_class, op_registry, parse_text
 from tfkiln.importers.tensorflow.meta_graph import import_meta_graph
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dtypes import RESOURCE
+from tfkiln.passes.partition import Capabilities, partition
 from tfkiln.rewrite.passes import collector_paused
-from tfkiln.runtime.executables import plan
-from tfkiln.runtime.partition import Target, partition
 
 CUTS = {
-    "native": lambda function: plan(function, "native"),
-    "xla": lambda function: plan(function, "xla"),
-    "no conv": lambda function: partition(function, Target("no conv", lambda op: "conv" not in op.kind)),
+    "native": BACKENDS["native"]().partition,
+    "xla": BACKENDS["xla"]().partition,
+    "no conv": lambda function: partition(function, Capabilities("no conv", lambda op: "conv" not in op.kind)),
 }
 
 

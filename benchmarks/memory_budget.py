@@ -17,7 +17,7 @@ import numpy as np
 from engines import THREADS, Case
 
 import tfkiln
-from tfkiln.budgeting import Budget
+from tfkiln.backends.native.target import Native
 
 ROUNDS = 3
 
@@ -52,7 +52,7 @@ def main(folder, share, *sizes):
     feed = {name: np.resize(x, sizes + x.shape[len(sizes) :]) for name, x in case.calls[0][0].items()}
     model = tfkiln.load(case.model, shapes={name: x.shape for name, x in feed.items()})
     gradient = model.gradient(wrt=[name for name in model._module.variables if name.endswith("kernel")])
-    arena = Budget(0, {}, "native", THREADS).footprint(gradient._core())
+    arena = Native(threads=THREADS).footprint(gradient._core())
     budgets = [None, int(float(share) * arena)]
     runs = [gradient.compile("native", threads=THREADS, memory_budget=each) for each in budgets]
     results, held = zip(*(settled(run, feed) for run in runs), strict=True)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from support.harness import assert_close, normal
 
 import tfkiln
+from tfkiln.cache_folders import CacheFolder
 
 
 def saved(path, function, *specs):
@@ -114,7 +115,7 @@ def test_a_users_lowering_outlasts_the_import_of_the_built_in_one(tmp_path):
     script = """
 import tfkiln
 tfkiln.lowers("Square")(lambda b, x: x + 1)
-import tfkiln.differentiation
+import tfkiln.tf.op_gradients
 assert tfkiln.load("graph.pbtxt").compile("reference")({"x:0": [3]})["y:0"].tolist() == [4]
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
@@ -124,9 +125,8 @@ assert tfkiln.load("graph.pbtxt").compile("reference")({"x:0": [3]})["y:0"].toli
 def snapshots(tmp_path, monkeypatch):
     """The folder of whole compiled models, moved so that the test starts with none."""
     folder = tmp_path / "models"
-    for module in ("tfkiln.api", "tfkiln.runtime.cache_entries"):
-        monkeypatch.setattr(f"{module}.MODEL_CACHE", str(folder))
-    monkeypatch.setattr("tfkiln.tf.lowering.has_user_lowerings", lambda: False)
+    monkeypatch.setattr("tfkiln.cache.entries.MODELS", CacheFolder(str(folder), 1 << 30))
+    monkeypatch.setattr("tfkiln.extensions._extensions", [])
     return folder
 
 

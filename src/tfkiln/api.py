@@ -1,32 +1,29 @@
-"""The public functions and `Model`."""
+"""The public functions and `Model`. Each checks its arguments and hands them to `driver.py`."""
 
-import functools
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfkiln.errors import Error, check_choice
-from tfkiln.files import MODEL_CACHE, is_cached
-from tfkiln.importers.locating import locate
+from tfkiln import cache
+from tfkiln.backends.table import backend_named, exporter_for
+from tfkiln.errors import Error, did_you_mean
+from tfkiln.importers.shapes import ShapeSpec
 from tfkiln.ir import Module
+from tfkiln.program import Gradient, Program
 from tfkiln.rewrite.passes import Instruments, collector_paused
-from tfkiln.shapes import ShapeSpec
-from tfkiln.shrinking import Feed, Shrinking
-from tfkiln.source import Source
+from tfkiln.runtime.compiled import Compiled
+from tfkiln.settings import Feed, Settings
+from tfkiln.source import Selection, Source
 
 if TYPE_CHECKING:
-    from tfkiln.runtime.building import FreshBuilds
-    from tfkiln.runtime.compiled import Compiled
-
-BACKENDS = ("auto", "native", "xla", "reference")
+    from tfkiln.runtime.library import Library
 
 
 class Model:
     """A model's signatures, with its variables not yet frozen. Compiling or converting it leaves it as it is."""
 
-    def __init__(self, read: Callable[[], Module], fingerprint: str | None = None) -> None:
-        self._read, self._fingerprint, self._instruments = read, fingerprint, Instruments()
+    def __init__(self, program: Program) -> None:
+        self._program = program
 
     @property
     def signatures(self) -> list[str]:
@@ -43,34 +40,12 @@ class Model:
         calibration: Iterable[Feed] = (),
         memory_budget: int | None = None,
         bounds: Mapping[str, int] | None = None,
-    ) -> "Compiled":
+    ) -> Compiled:
         """`threads` is for `native` and `replicas` for `xla`. Datasets may read files in the `allow_read` folders."""
-        from tfkiln.runtime.compiled import Compiled
-
-        check_choice("back end", backend, BACKENDS)
-        shrinking = Shrinking(quantize, list(calibration), memory_budget, bounds or {})
-        is_plain = replicas == 1 and not shrinking.calibration and memory_budget is None and _is_plain_native(backend)
-        fingerprint = f"{self._fingerprint}{quantize or ''}" if self._fingerprint and is_plain else None
-
-        def afresh() -> "FreshBuilds":
-            from tfkiln.runtime.building import FreshBuilds
-            from tfkiln.runtime.executables import Options
-
-            module = self._module
-            if shrinking.is_wanted:
-                module = shrinking.applied(module, self._core, backend if replicas == 1 else "xla", threads)
-            options, optimise = Options(threads, replicas), not shrinking.is_wanted
-            return FreshBuilds(
-                module, backend, options, self._instruments, fingerprint, optimise, allow_read=allow_read
-            )
-
-        if fingerprint:
-            from tfkiln.runtime import snapshots
-
-            if outline := snapshots.recall_outline(fingerprint):
-                return Compiled(outline, snapshots.RecalledBuilds(fingerprint, outline, threads, afresh))
-        builds = afresh()
-        return Compiled(builds.prepared, builds)
+        target = backend_named(backend, threads=threads, replicas=replicas, bounds=bounds or {})
+        settings = Settings(quantize=quantize, calibration=list(calibration), memory_budget=memory_budget)
+        compiler = cache.compile(self._program, target, settings, allow_read)
+        return Compiled(compiler, target.key, self._program.source.files)
 
     def convert(
         self,
@@ -82,40 +57,73 @@ class Model:
         integer_only: bool = False,
         io_type: str = "float32",
         memory_budget: int | None = None,
+        bounds: Mapping[str, int] | None = None,
         **options: Any,
     ) -> None:
-        """Write the model for a target, which the suffix gives if `to` does not."""
-        from tfkiln.exporting import export
+        """Write the model for a target, which the suffix gives if `to` does not. `options` are that target's own."""
+        from tfkiln import driver
 
-        bounds = options.get("bounds") or {}
-        shrinking = Shrinking(quantize, list(calibration), memory_budget, bounds, integer_only, io_type)
+        settings = Settings(
+            quantize=quantize,
+            calibration=list(calibration),
+            integer_only=integer_only,
+            io_type=io_type,
+            memory_budget=memory_budget,
+        )
+        exporter = exporter_for(Path(path), to, {**options, "bounds": bounds or {}})
         with collector_paused():
-            export(self._module, Path(path), to, shrinking, options, self._instruments)
+            driver.convert(self._program, exporter, settings, Path(path))
 
     def gradient(
         self,
         of: str | Sequence[str] | None = None,
         *,
-        wrt: Sequence[str],
+        wrt: str | Sequence[str],
         signature: str | None = None,
         output_gradients: bool = False,
     ) -> "Model":
         """A model that gives the outputs `of`, then `grad_NAME` for each input or variable in `wrt`."""
-        from tfkiln.differentiation import gradient_module
+        from tfkiln import driver
 
+        key = _signature_key(self._module, signature)
+        entry, names = self._module.signatures[key], _listed(wrt)
+        if of is None and len(entry.outputs) != 1:
+            raise Error(f"this model has several outputs. Give of= as some of {list(entry.outputs)}.")
+        choices = [*entry.inputs, *self._module.variables]
+        if unknown := [name for name in names if name not in choices]:
+            hint = did_you_mean(unknown[0], choices)
+            raise Error(f"there is no input or variable {unknown[0]!r}.{hint} Choose from {choices}.")
+        outputs = _listed(entry.outputs if of is None else of)
+        source = self._program.source
+        gradients = [*self._program.gradients, Gradient(key, outputs, names, output_gradients)]
         with collector_paused():
-            module = gradient_module(self._module, of, wrt, signature, output_gradients)
-        return Model(lambda: module)
+            return Model(Program(source, gradients, driver.differentiate(source, gradients)))
 
-    def _core(self, form: Module | None = None) -> Module:
+    @property
+    def _module(self) -> Module:
+        return self._program.module()
+
+    @property
+    def _instruments(self) -> Instruments:
+        return self._program.instruments
+
+    def _core(self) -> Module:
         from tfkiln import pipeline
 
-        return pipeline.to_core(form or self._module, self._instruments)
+        return pipeline.to_core(self._module, self._instruments)
 
-    @functools.cached_property
-    def _module(self) -> Module:
-        with collector_paused():
-            return self._read()
+
+def _signature_key(module: Module, chosen: str | None) -> str:
+    key = chosen or (next(iter(module.signatures)) if len(module.signatures) == 1 else "serving_default")
+    if key in module.refused:
+        raise module.refused[key]
+    if key not in module.signatures:
+        raise Error(f"there is no signature {key!r}. Give signature= as one of {list(module.signatures)}.")
+    return key
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def load(
@@ -128,22 +136,13 @@ def load(
     shapes: Mapping[str, ShapeSpec] | None = None,
 ) -> Model:
     """Read a SavedModel, a GraphDef, MLIR text or a `.tflite` file."""
-    source = Source(locate(Path(path)).absolute(), signature, tags, inputs, outputs, dict(shapes or {}))
-    fingerprint = source.fingerprint()
-
-    def read_later() -> Module:
-        if not source.file.exists() or source.fingerprint() != fingerprint:
-            raise Error(f"{path} has changed since it was loaded. Load it again.")
-        return source.read()
-
-    if is_cached(MODEL_CACHE, fingerprint):  # It was read without fault before, and may not need reading again.
-        return Model(read_later, fingerprint)
-    with collector_paused():
-        module = source.read()
-    return Model(lambda: module, fingerprint)
+    program = Program(Source.open(Path(path), Selection(signature, tags, inputs, outputs, dict(shapes or {}))))
+    if not cache.knows(program):  # One that it knows was imported without fault before, and may not be needed.
+        program.module()
+    return Model(program)
 
 
-def load_library(folder: str | Path) -> Any:
+def load_library(folder: str | Path) -> "Library":
     """Call a library that `convert(to="c")` wrote and `make` built, as a compiled model is called."""
     from tfkiln.runtime.library import Library
 
@@ -155,11 +154,3 @@ def opt(text: str, flags: Sequence[str]) -> str:
     from tfkiln import tf_opt
 
     return tf_opt.run(text, list(flags))
-
-
-def _is_plain_native(backend: str) -> bool:
-    """Whether the code will be native, and made by nothing but what a fingerprint covers."""
-    from tfkiln.backends.native.toolchain import find_compiler
-
-    lowering = sys.modules.get("tfkiln.tf.lowering")
-    return backend in ("auto", "native") and bool(find_compiler()) and not (lowering and lowering.has_user_lowerings())

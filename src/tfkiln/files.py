@@ -1,11 +1,12 @@
 """Outputs that appear whole or not at all, and that destroy nothing of the user's."""
 
+import mmap
 import os
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +36,18 @@ def staged(path: Path, may_replace: Callable[[Path], bool] = lambda file: True) 
                 _replace(new, old)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}. Free some space or choose another path.") from error
+
+
+def same_format(suffixes: Sequence[str], mark: bytes) -> Callable[[Path], bool]:
+    """For `staged`: a file may be replaced if its name or its bytes say that it is of the format that is written."""
+
+    def may_replace(file: Path) -> bool:
+        if file.suffix.lower() in suffixes or not file.stat().st_size:
+            return True
+        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(mark) >= 0
+
+    return may_replace
 
 
 def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
@@ -112,9 +125,6 @@ def _locked(folder: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
-MODEL_CACHE = "models-1"
-
-
 def cache_folder(name: str) -> Path:
     """A disposable folder, which `TFKILN_CACHE` moves. `name` carries the cache's version."""
     import platformdirs
@@ -122,13 +132,6 @@ def cache_folder(name: str) -> Path:
     folder = Path(os.environ.get("TFKILN_CACHE") or platformdirs.user_cache_dir("tfkiln")) / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
-
-
-def is_cached(folder: str, name: str) -> bool:
-    try:
-        return (cache_folder(folder) / name).exists()
-    except OSError:
-        return False
 
 
 def evict(folder: Path, capacity: int) -> None:

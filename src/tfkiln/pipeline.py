@@ -1,11 +1,11 @@
-"""The way from an imported module to optimised core."""
+"""The passes that prepare, lower and optimise a module. `driver.py` has the whole road that they are part of."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tfkiln.core.broadcast_constraints import TangledSizesError
 from tfkiln.errors import BlockedError, Blocker, Error
-from tfkiln.ir import Function, Module, Signature, TensorType
+from tfkiln.ir import Function, Module, Signature, Stage, TensorType
 from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.ir.dims import symbol
 from tfkiln.passes.optimise import OPTIMISATIONS
@@ -45,65 +45,23 @@ def tf_passes() -> list[Pass]:
     ]
 
 
-def is_core(module: Module) -> bool:
-    """Whether a module was read from a file that holds a later stage than `tf`."""
-    return any(op.name.startswith("core.") for op in module.walk())
-
-
-def prepare(module: Module, instruments: Instruments | None = None) -> Module:
-    """A copy at the end of the tf stage: flat, its variables frozen or promoted, ready to lower."""
+def prepare(module: Module, instruments: Instruments | None = None, last_passes: Sequence[Pass] = ()) -> Module:
+    """A copy that is flat, has its variables frozen or promoted to arguments, and so is ready to lower."""
     module = clone_module(module)
-    if not is_core(module):
-        run_passes(module, tf_passes(), instruments)
+    if module.stage is Stage.IMPORTED:
+        run_passes(module, [*tf_passes(), *last_passes], instruments)
+        module.stage = Stage.PREPARED
     return module
 
 
-def lower(
-    prepared: Module,
-    name: str,
-    argument_types: Sequence[TensorType] | None = None,
-    instruments: Instruments | None = None,
-    keep_unknown: bool = False,
-    optimise: bool = True,
-) -> Function:
-    """One function of a prepared module, as core."""
-
-    def lower_to_core(alone: Module) -> None:
-        source = prepared.functions[name]
-        alone.add(clone_function(source) if is_core(prepared) else _untangled(source, argument_types, keep_unknown))
-
-    alone = Module()
-    run_passes(alone, [lower_to_core, *map(on_each_function, OPTIMISATIONS if optimise else ())], instruments)
-    return alone.functions[name]
-
-
-def _untangled(source: Function, types: Sequence[TensorType] | None, keep_unknown: bool) -> Function:
-    """The result's arguments share a symbol wherever two sizes had to be taken as equal."""
-    types = types or [argument.type for argument in source.arguments]
-    while True:
-        try:
-            return lower_function(source, types, keep_unknown)
-        except TangledSizesError as tangle:
-            for first, *others in tangle.groups:
-                types = [type.substitute(dict.fromkeys(others, symbol(first))) for type in types]
-
-
-def to_core(
-    module: Module,
-    instruments: Instruments | None = None,
-    keep_unknown: bool = False,
-    optimise: bool = True,
-    before_lowering: Sequence[Pass] = (),
-) -> Module:
+def lower(prepared: Module, instruments: Instruments | None = None, keep_unknown: bool = False) -> Module:
     """Every entry point as core. The functions that host ops name stay as they are."""
-    prepared = prepare(module, instruments)
-    run_passes(prepared, () if is_core(prepared) else before_lowering, instruments)
-    lowered = replace(prepared, functions=dict(prepared.functions))
+    lowered = replace(prepared, functions=dict(prepared.functions), stage=max(prepared.stage, Stage.CORE))
     errors = list(prepared.refused.items())
     for key, signature in _entry_points(prepared):
         try:
-            lowered.functions[signature.function] = lower(
-                prepared, signature.function, None, instruments, keep_unknown, optimise
+            lowered.functions[signature.function] = _lowered(
+                prepared, signature.function, None, instruments, keep_unknown
             )
         except Error as error:
             errors.append((key, error))
@@ -111,6 +69,64 @@ def to_core(
         raise BlockedError("compiling", (blocker for key, error in errors for blocker in blockers_of(key, error)))
     remove_dead_functions(lowered)
     return lowered
+
+
+def optimise(core: Module, instruments: Instruments | None = None) -> Module:
+    """Takes `core` over."""
+    if core.stage is Stage.CORE:
+        for signature in core.entry_points():
+            _optimise(core.functions[signature.function], instruments)
+        remove_dead_functions(core)
+        core.stage = Stage.OPTIMISED
+    return core
+
+
+def to_core(module: Module, instruments: Instruments | None = None) -> Module:
+    """All three stages, for no target in particular."""
+    return optimise(lower(prepare(module, instruments), instruments), instruments)
+
+
+def specialise(
+    prepared: Module, name: str, types: Sequence[TensorType] | None = None, instruments: Instruments | None = None
+) -> Function:
+    """One function as optimised core, for arguments of these types."""
+    function = _lowered(prepared, name, types, instruments)
+    if prepared.stage < Stage.OPTIMISED:
+        _optimise(function, instruments)
+    return function
+
+
+def _lowered(
+    prepared: Module,
+    name: str,
+    types: Sequence[TensorType] | None,
+    instruments: Instruments | None,
+    keep_unknown: bool = False,
+) -> Function:
+    if prepared.stage >= Stage.CORE:
+        return clone_function(prepared.functions[name])
+
+    def lower_to_core(alone: Module) -> None:
+        alone.add(_lower_under_constraints(prepared.functions[name], types, keep_unknown))
+
+    alone = Module()
+    run_passes(alone, [lower_to_core], instruments)
+    return alone.functions[name]
+
+
+def _optimise(function: Function, instruments: Instruments | None) -> None:
+    run_passes(Module({function.name: function}), map(on_each_function, OPTIMISATIONS), instruments)
+
+
+def _lower_under_constraints(source: Function, types: Sequence[TensorType] | None, keep_unknown: bool) -> Function:
+    """The result's arguments share a symbol wherever two sizes had to be taken as equal."""
+    types = types or [argument.type for argument in source.arguments]
+    while True:
+        try:
+            return lower_function(source, types, keep_unknown)
+        except TangledSizesError as error:
+            for first, *others in error.groups:
+                types = [type.substitute(dict.fromkeys(others, symbol(first))) for type in types]
 
 
 def blockers_of(signature: str, error: Error) -> list[Blocker]:

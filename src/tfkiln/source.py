@@ -1,63 +1,139 @@
-"""What `load` was asked for, and a fingerprint of all that the answer depends on."""
+"""What `load` was asked for: a model's files as they were then, and the part of the model to read."""
 
 import hashlib
+import mmap
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
+from tfkiln.errors import Error
+from tfkiln.formats.mapping import MappedFile
 from tfkiln.importers import import_model
+from tfkiln.importers.locating import companions, locate
+from tfkiln.importers.shapes import ShapeSpec, name_sizes
 from tfkiln.ir import Module
-from tfkiln.shapes import ShapeSpec, name_sizes
 
-_LARGEST_HASHED = 1 << 23
+_LARGEST_READ = 1 << 23
+"""Larger files are mapped, and go into the fingerprint by their identity and times alone."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    signature: str | None = None
+    tags: Sequence[str] | None = None
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    shapes: Mapping[str, ShapeSpec] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Source:
-    """`file` is the model's main file."""
+    """It holds the files' contents, so it can be read after they have been moved or deleted."""
 
-    file: Path
-    signature: str | None
-    tags: Sequence[str] | None
-    inputs: Sequence[str] | None
-    outputs: Sequence[str] | None
-    shapes: Mapping[str, ShapeSpec]
+    path: Path
+    """As the user gave it: a file, a folder or an archive."""
+    main_file: Path
+    selection: Selection
+    contents: Mapping[Path, bytes | mmap.mmap]
+    stamps: Sequence[bytes] | None
+    """Of the files on disk, which are read in place for as long as these match."""
 
-    def read(self) -> Module:
-        choice = {"tags": self.tags, "inputs": self.inputs, "outputs": self.outputs}
-        module = import_model(self.file, signature=self.signature, **choice)
-        if self.file.suffix.lower() == ".mlir":
-            module = self._out_of_tfl(module)
-        name_sizes(module, self.shapes)
-        return module
+    @classmethod
+    def open(cls, path: Path, selection: Selection) -> Self:
+        main_file = locate(path).absolute()
+        files = [file for file in (main_file, *companions(main_file)) if file.is_file()]
+        try:
+            stamps = list(map(_stamp, files))
+            return cls(path.absolute(), main_file, selection, {file: _content(file) for file in files}, stamps)
+        except OSError as error:
+            raise Error(f"cannot read {error.filename or path}: {error.strerror}.") from error
 
-    def _out_of_tfl(self, module: Module) -> Module:
-        """Text of the tfl stage is read as the `.tflite` file that it stands for."""
-        from tfkiln.importers.mlir.modules import is_tfl_stage
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *self.contents]
 
-        if not is_tfl_stage(module):
-            return module
-        from tfkiln.backends.tflite.text import tables_of
-        from tfkiln.importers.tflite import import_tables
-
-        return import_tables(lambda: tables_of(module), self.file, self.signature)
-
+    @cached_property
     def fingerprint(self) -> str:
-        """Large files go by their place and times. A checkpoint's index is small, and has each tensor's checksum."""
-        folder, digest = self.file.parent, hashlib.sha256(ascii(self).encode())
-        beside = (
-            [path for path in folder.iterdir() if path.name.startswith(f"{self.file.stem}.")]
-            if self.file.suffix == ".meta"
-            else []
-        )
-        for path in [self.file, *sorted(beside), *sorted(folder.glob("variables/*"))]:
-            digest.update(_stamp(path))
-            if path.is_file() and path.stat().st_size <= _LARGEST_HASHED:
-                digest.update(path.read_bytes())
+        """Covers the model, the selection and tfkiln's own code. A checkpoint's index has each tensor's checksum."""
+        digest = hashlib.sha256(ascii((self.main_file, self.selection, self.stamps)).encode())
+        for content in self.contents.values():
+            if isinstance(content, bytes):
+                digest.update(content)
         for parent, _, names in sorted(os.walk(Path(__file__).parent)):
             digest.update(b"".join(_stamp(Path(parent, name)) for name in sorted(names) if name.endswith(".py")))
         return digest.hexdigest()[:32]
+
+    def detached(self) -> Self:
+        """A source that nothing done to the files can reach. Large ones are copied to nameless temporary files."""
+        contents = {file: _private(content) for file, content in self.contents.items()}
+        return replace(self, contents=contents, stamps=None)
+
+    def read(self, with_gradients: bool = False) -> Module:
+        """`with_gradients` also imports the model's custom gradients, which only differentiation wants."""
+        if self._is_in_place():
+            return self._import(self.main_file, with_gradients)
+        with tempfile.TemporaryDirectory() as folder:
+            for file, content in self.contents.items():
+                copy = Path(folder, *file.parts[1:])
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(_checked(content))
+            return self._import(Path(folder, *self.main_file.parts[1:]), with_gradients)
+
+    def _is_in_place(self) -> bool:
+        return all(file.exists() for file in self.contents) and list(map(_stamp, self.contents)) == self.stamps
+
+    def _import(self, file: Path, with_gradients: bool) -> Module:
+        chosen = self.selection
+        module = import_model(
+            file,
+            signature=chosen.signature,
+            tags=chosen.tags,
+            inputs=chosen.inputs,
+            outputs=chosen.outputs,
+            with_gradients=with_gradients,
+        )
+        if file.suffix.lower() == ".mlir":
+            module = _out_of_tfl(module, file, chosen.signature)
+        name_sizes(module, chosen.shapes)
+        return module
+
+
+def _out_of_tfl(module: Module, file: Path, signature: str | None) -> Module:
+    """Text of the tfl stage is read as the `.tflite` file that it stands for."""
+    from tfkiln.importers.mlir.modules import is_tfl_stage
+
+    if not is_tfl_stage(module):
+        return module
+    from tfkiln.backends.tflite.text import tables_of
+    from tfkiln.importers.tflite import import_tables
+
+    return import_tables(lambda: tables_of(module), file, signature)
+
+
+def _content(file: Path) -> bytes | mmap.mmap:
+    return file.read_bytes() if file.stat().st_size <= _LARGEST_READ else MappedFile.open(file)
+
+
+def _checked(content: bytes | mmap.mmap) -> bytes | mmap.mmap:
+    if isinstance(content, MappedFile):
+        content.check_unchanged()
+    return content
+
+
+def _private(content: bytes | mmap.mmap) -> bytes | mmap.mmap:
+    if not isinstance(content, MappedFile):
+        return content
+    with tempfile.TemporaryFile() as file:
+        for start in range(0, len(content), _LARGEST_READ):
+            file.write(_checked(content)[start : start + _LARGEST_READ])
+            content.release()
+        content.check_unchanged()
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _stamp(path: Path) -> bytes:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tfkiln import Error, core
-from tfkiln.backends.reference import Interpreter
+from tfkiln.backends.reference.interpreter import Interpreter
 from tfkiln.ir import Block, Function, Region, TensorType
 from tfkiln.ir.dims import symbol
 from tfkiln.ir.dtypes import F32, I32

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from tfkiln import core
-from tfkiln.backends.tensorflow import write_graph_def
+from tfkiln.backends.tensorflow.graphs import write_graph_def
 from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.core.windows import same_padding
 from tfkiln.ir import Block, Function, Module, Region, Signature, TensorType

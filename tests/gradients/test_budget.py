@@ -10,7 +10,7 @@ from support import backends
 from support.harness import assert_close, exported, normal
 
 import tfkiln
-from tfkiln.budgeting import Budget
+from tfkiln.backends.table import backend_named
 
 BATCH, WIDTH, DEPTH, STEPS = 64, 32, 12, 400
 BOUNDS = {"x_0": BATCH}
@@ -51,7 +51,7 @@ def lowest(attempt, **options):
 def test_the_lowest_budget_that_is_named_is_met_with_the_same_results(model, backend):
     options, x = {"backend": backend, "bounds": BOUNDS, "threads": 1}, normal(BATCH, WIDTH)
     budget = lowest(model.compile, **options)
-    assert budget < 0.7 * Budget(0, BOUNDS, backend, 1).footprint(model._core())
+    assert budget < 0.7 * backend_named(backend, bounds=BOUNDS, threads=1).footprint(model._core())
     with pytest.raises(tfkiln.Error, match=f"can be met is {budget}"):
         model.compile(memory_budget=budget - 1, **options)
     got, want = (model.compile(memory_budget=each, **options)(x=x)["grad_x"] for each in (budget, None))
@@ -79,7 +79,10 @@ def test_tflite_keeps_the_repeated_ops(model, tmp_path):
 )
 def test_a_budget_checkpoints_a_loop(backend, tmp_path):
     model, bounds = gradient_of(recurrent, [None, 4], tmp_path / "saved"), {"x_0": STEPS}
-    options = {"memory_budget": Budget(0, bounds, backend, 1).footprint(model._core()) // 3, "bounds": bounds}
+    options = {
+        "memory_budget": backend_named(backend, bounds=bounds, threads=1).footprint(model._core()) // 3,
+        "bounds": bounds,
+    }
     if backend == "tflite":
         model.convert(tmp_path / "model.tflite", **options)
         run = backends.litert_runner(tmp_path / "model.tflite")

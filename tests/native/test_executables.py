@@ -10,8 +10,7 @@ from support.core_semantics import normal
 
 import tfkiln
 from tfkiln import core
-from tfkiln.backends import native
-from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native import compiler, vocabulary
 from tfkiln.backends.native.compiler import build_program
 from tfkiln.backends.native.stages import lower
 from tfkiln.backends.native.toolchain import Toolchain
@@ -35,7 +34,7 @@ def test_a_damaged_entry_is_built_again():
     built = library.stat().st_ino
     assert build_program(traced(program, normal(5))).library.stat().st_ino == built
     library.write_bytes(library.read_bytes()[:100])
-    assert native.compile_function(traced(program, normal(3)))(np.ones(2, np.float32))[0].tolist() == [1.1875] * 2
+    assert compiler.compile_function(traced(program, normal(3)))(np.ones(2, np.float32))[0].tolist() == [1.1875] * 2
 
 
 def test_the_entries_that_were_used_longest_ago_are_evicted(tmp_path, monkeypatch):
@@ -61,7 +60,7 @@ def test_nothing_is_cached_from_sources_that_changed_under_the_process(tmp_path,
 def test_no_compiler_is_an_error_with_a_remedy(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(tfkiln.Error, match="apt install gcc"):
-        native.compile_function(traced(squash, normal(3)))
+        compiler.compile_function(traced(squash, normal(3)))
 
 
 def test_failures_read_as_the_reference_s():
@@ -89,7 +88,10 @@ def test_a_size_that_would_overflow_is_an_error(size):
 
 
 def test_calls_overlap_take_any_layout_and_survive_a_fork():
-    run, inputs = native.compile_function(traced(squash, normal(1, 1))), [normal(size, 999).T for size in range(1, 90)]
+    run, inputs = (
+        compiler.compile_function(traced(squash, normal(1, 1))),
+        [normal(size, 999).T for size in range(1, 90)],
+    )
     with ThreadPoolExecutor(4) as pool:
         for x, (y,) in zip(inputs, pool.map(run, inputs), strict=True):
             np.testing.assert_allclose(y, 2 * np.tanh(x), atol=1e-6)
@@ -135,5 +137,5 @@ def test_a_long_chain_shares_its_memory():
 
 
 def test_a_profile_names_each_step():
-    (timing,) = native.profile_function(traced(squash, normal(9)), [normal(9)])
+    (timing,) = compiler.profile_function(traced(squash, normal(9)), [normal(9)])
     assert "tanh" in timing.work and timing.seconds > 0

@@ -5,7 +5,7 @@ import pytest
 from support.core_programs import traced
 
 from tfkiln import core
-from tfkiln.backends.reference import Interpreter
+from tfkiln.backends.reference.interpreter import Interpreter
 from tfkiln.core import maximum, minimum, select
 from tfkiln.ir import Module
 from tfkiln.ir.cloning import clone_function

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfkiln import Error, core
-from tfkiln.backends.reference import Interpreter
+from tfkiln.backends.reference.interpreter import Interpreter
 from tfkiln.ir import Block, Function, Region, TensorType
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dims import symbol

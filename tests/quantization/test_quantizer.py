@@ -7,7 +7,7 @@ from support.core_semantics import normal
 
 from tfkiln import Error, core
 from tfkiln.analysis.noise import decibels
-from tfkiln.backends.reference import Interpreter
+from tfkiln.backends.reference.interpreter import Interpreter
 from tfkiln.core.fake_quant import fake_quant
 from tfkiln.core.quantized import Grid, NarrowWeights
 from tfkiln.ir import Module, Signature
@@ -170,7 +170,7 @@ def test_trained_ranges_are_kept_and_need_no_calibration():
 def test_stablehlo_has_integer_products(tmp_path):
     from call_module import call_module
 
-    from tfkiln.backends.xla import write_stablehlo
+    from tfkiln.backends.xla.export import write_stablehlo
 
     for mode, feeds, stored_as in (("int8", FEEDS, "x64xi8>) -> (tensor<?x32xi32>"), ("fp16", (), "32x64xf16")):
         module = quantized(network, IMAGE, mode, feeds)

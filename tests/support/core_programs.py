@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from tfkiln.backends.table import backend_named
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Block, Function, Module, Region, TensorType
 from tfkiln.ir.dims import symbol
 from tfkiln.ir.dtypes import dtype_of
 from tfkiln.ir.verifier import verify_function
-from tfkiln.runtime.executables import Options, build
 from tfkiln.runtime.host import Host
 
 
@@ -25,7 +25,8 @@ def traced(program, *arrays, open_axes=True):
 
 
 def executable(program, *arrays, backend="xla", open_axes=True, **options):
-    return build(traced(program, *arrays, open_axes=open_axes), backend, Host(Module()), Options(**options))
+    function = traced(program, *arrays, open_axes=open_axes)
+    return backend_named(backend, **options).compile(function, Host(Module()).kernel)
 
 
 def same_as_reference(program, *arrays, also=(), backend="xla", open_axes=True, tolerance=1e-5, **options):

@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from support.core_programs import assert_same, executable, traced
-from tfkiln.backends.tflite import write_tflite
+from tfkiln.backends.tflite.target import TFLite
 from tfkiln.formats.flatbuffer_model import read_model
 from tfkiln.formats.flatbuffer_tflite import BUILTINS
 from tfkiln.ir import Module, Signature
@@ -29,7 +29,7 @@ def runner(path, key=None):
 
 def same_on_litert(path, program, *arrays, also=(), open_axes=True, tolerance=1e-5, **options):
     """Gives the operators of the file."""
-    write_tflite(module_of(program, *arrays, open_axes=open_axes), path, **options)
+    TFLite(**options).write(module_of(program, *arrays, open_axes=open_axes), path)
     ours, reference = runner(path), executable(program, *arrays, backend="reference", open_axes=open_axes)
     for call in (arrays, *also):
         assert_same(ours(*call), reference.call(*map(np.asarray, call)), tolerance)

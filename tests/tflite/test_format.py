@@ -9,7 +9,7 @@ from support.litert import module_of, runner
 import tfkiln
 from tfkiln import core
 from tfkiln.analysis.memory import ORDERED
-from tfkiln.backends.tflite import write_tflite
+from tfkiln.backends.tflite.target import TFLite
 from tfkiln.formats import flatbuffer_model
 from tfkiln.formats.flatbuffer_tflite import BUILTINS, SCHEMA, TENSOR_TYPES
 
@@ -37,16 +37,16 @@ def test_codes_and_slots_are_those_of_the_generated_schema():
 
 
 def test_buffers_are_shared_and_aligned_and_the_bytes_repeat(path):
-    write_tflite(module_of(twice_weighted, WEIGHTS, open_axes=False), path)
+    TFLite().write(module_of(twice_weighted, WEIGHTS, open_axes=False), path)
     data = path.read_bytes()
     assert data.count(WEIGHTS.tobytes()) <= 2 and data.index(WEIGHTS.tobytes()) % flatbuffer_model.ALIGNMENT == 0
-    write_tflite(module_of(twice_weighted, WEIGHTS, open_axes=False), path)
+    TFLite().write(module_of(twice_weighted, WEIGHTS, open_axes=False), path)
     assert path.read_bytes() == data
 
 
 def test_a_file_too_large_for_offsets_has_its_buffers_outside(path, monkeypatch):
     monkeypatch.setattr(flatbuffer_model, "LARGEST_FLATBUFFER", 1000)
-    write_tflite(module_of(twice_weighted, WEIGHTS), path)
+    TFLite().write(module_of(twice_weighted, WEIGHTS), path)
     assert generated.Model.GetRootAs(path.read_bytes()).Buffers(1).Offset() > 1
     np.testing.assert_array_equal(runner(path)(WEIGHTS)[0], WEIGHTS * WEIGHTS)
     np.testing.assert_array_equal(tfkiln.load(path).compile("reference")(x0=WEIGHTS)["y0"], WEIGHTS * WEIGHTS)
@@ -54,7 +54,7 @@ def test_a_file_too_large_for_offsets_has_its_buffers_outside(path, monkeypatch)
 
 @pytest.mark.parametrize("kept", [0, 6, 40, 400, -900])
 def test_a_file_cut_short_is_refused(path, kept):
-    write_tflite(module_of(twice_weighted, WEIGHTS), path)
+    TFLite().write(module_of(twice_weighted, WEIGHTS), path)
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(tfkiln.Error):
         tfkiln.load(path).compile("reference")
@@ -62,11 +62,11 @@ def test_a_file_cut_short_is_refused(path, kept):
 
 def test_an_order_that_was_chosen_for_memory_is_pinned(path):
     module = module_of(lambda b, x: [x * 2, core.reverse(x, [0]), x + 1], WEIGHTS, open_axes=False)
-    write_tflite(module, path)
+    TFLite().write(module, path)
     assert not flatbuffer_model.read_model(path)[0]["metadata"]
     for function in module.functions.values():
         function.attrs[ORDERED] = True
-    write_tflite(module, path)
+    TFLite().write(module, path)
     model, buffers = flatbuffer_model.read_model(path)
     # The version, one subgraph, and two edges, whose ends are doubled.
     assert buffers[model["metadata"][0]["buffer"]].tolist() == [1, 1, 2, 0, 2, 2, 4]

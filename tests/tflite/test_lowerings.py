@@ -7,7 +7,7 @@ from support.core_semantics import CASES, normal
 from support.litert import module_of, operators, runner, same_on_litert
 
 from tfkiln import core
-from tfkiln.backends.tflite import write_tflite
+from tfkiln.backends.tflite.target import TFLite
 from tfkiln.errors import BlockedError
 from tfkiln.formats.flatbuffer_model import read_model
 from tfkiln.ir.dtypes import F32, F64, I32
@@ -124,7 +124,7 @@ def test_a_random_condition_is_drawn_once_a_turn(path, grows):
         count, rows = core.while_loop(b, proceed, step, [b.constant(0, I32), b.zeros((0 if grows else 100, 2), F32)])
         return rows[: b.dim(count)]
 
-    write_tflite(module_of(program, np.float32([1, 2]), open_axes=False), path)
+    TFLite().write(module_of(program, np.float32([1, 2]), open_axes=False), path)
     assert operators(path).count("random_uniform") == 1
 
 
@@ -143,10 +143,10 @@ def test_a_failed_check_fails_the_call_unless_checks_are_left_out(path):
         b.check(x > 0, "not positive")
         return x + 1
 
-    write_tflite(module_of(program, normal(2)), path)
+    TFLite().write(module_of(program, normal(2)), path)
     with pytest.raises(RuntimeError):
         runner(path)(np.float32([1, -1]))
-    write_tflite(module_of(program, normal(2)), path, checks=False)
+    TFLite(checks=False).write(module_of(program, normal(2)), path)
     assert operators(path) == ["add"]
 
 
@@ -154,7 +154,7 @@ def test_stored_shapes_are_valid_before_any_resize(path):
     def program(b, x):
         return core.conv(x, b.constant(normal(5, 5, 3, 2)), (1, 1), ((0, 0), (0, 0)))
 
-    write_tflite(module_of(program, normal(2, 9, 9, 3)), path)
+    TFLite().write(module_of(program, normal(2, 9, 9, 3)), path)
     interpreter = Interpreter(str(path))
     interpreter.allocate_tensors()
     interpreter.invoke()
@@ -164,7 +164,7 @@ def test_stored_shapes_are_valid_before_any_resize(path):
 def test_float64_is_refused_whole_or_narrowed(path):
     x = normal(3, dtype=np.float64)
     with pytest.raises(BlockedError, match=r"(?s)2 things.*--narrow-float64"):
-        write_tflite(module_of(lambda b, x: core.exp(x) + x, x), path)
+        TFLite().write(module_of(lambda b, x: core.exp(x) + x, x), path)
     assert not path.exists()
     same_on_litert(path, lambda b, x: core.exp(x) + x, x, narrow_float64=True)
 

@@ -8,7 +8,7 @@ from support.litert import module_of, operators, runner
 import tfkiln
 from tfkiln import core
 from tfkiln.analysis.noise import decibels
-from tfkiln.backends.tflite import write_tflite
+from tfkiln.backends.tflite.target import TFLite
 from tfkiln.runtime.quantization import quantize
 
 IMAGES, WORDS = normal(8, 8, 8, 16), np.arange(8, dtype=np.int32) * 9
@@ -28,7 +28,7 @@ def written(path, mode=None, **how):
     module = module_of(network, IMAGES, WORDS, open_axes=False)
     if mode:
         quantize(module, mode, [{"x0": IMAGES, "x1": WORDS}] if mode == "int8" else [], throughout=True, **how)
-    write_tflite(module, path)
+    TFLite().write(module, path)
     return path.stat().st_size
 
 
@@ -79,9 +79,9 @@ BETWEEN_LAYERS = {
 @pytest.mark.parametrize("kind", BETWEEN_LAYERS)
 def test_integer_kernels(path, tmp_path, kind):
     module = module_of(lambda b, x: BETWEEN_LAYERS[kind](b, first_layer(b, x)), IMAGES, open_axes=False)
-    write_tflite(module, tmp_path / "float.tflite")
+    TFLite().write(module, tmp_path / "float.tflite")
     quantize(module, "int8", [{"x0": IMAGES}], integer_only=True)
-    write_tflite(module, path)
+    TFLite().write(module, path)
     assert kind in operators(path)
     assert operators(path).count("dequantize") == 1
     assert decibels(runner(tmp_path / "float.tflite")(IMAGES), runner(path)(IMAGES)) > 28
@@ -94,7 +94,7 @@ def test_a_mean_keeps_its_axes(path):
 
     module = module_of(squeeze_and_excite, IMAGES, open_axes=False)
     quantize(module, "int8", [{"x0": IMAGES}], throughout=True)
-    write_tflite(module, path)
+    TFLite().write(module, path)
     assert operators(path) == ["quantize", "conv_2d", "mean", "mul", "dequantize"]
 
 
@@ -106,7 +106,7 @@ def test_words_to_a_class_in_integers(path):
 
     module = module_of(classify, WORDS, open_axes=False)
     quantize(module, "int8", [{"x0": WORDS}], integer_only=True)
-    write_tflite(module, path)
+    TFLite().write(module, path)
     assert "dequantize" not in operators(path)
     np.testing.assert_array_equal(runner(path)(WORDS)[0], WORDS)
 
@@ -119,7 +119,7 @@ def test_an_epsilon_is_not_rounded_away(path, guard):
 
     module = module_of(normalise, IMAGES, open_axes=False)
     quantize(module, "int8", [{"x0": IMAGES}], throughout=True)
-    write_tflite(module, path)
+    TFLite().write(module, path)
     assert np.isfinite(runner(path)(IMAGES / 1000)[0]).all()
 
 
@@ -130,4 +130,4 @@ def test_integers_only_is_refused_where_litert_has_no_kernel(path):
     )
     quantize(module, "int8", [{"x0": volume}], integer_only=True)
     with pytest.raises(tfkiln.Error, match="no int8 CONV_3D"):
-        write_tflite(module, path)
+        TFLite().write(module, path)

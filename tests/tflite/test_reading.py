@@ -12,8 +12,8 @@ from tensorflow.python.framework import op_def_registry
 
 import tfkiln
 from tfkiln import core
-from tfkiln.backends.mlir import write_mlir
-from tfkiln.backends.tflite import write_tflite
+from tfkiln.backends.mlir.writer import write_mlir
+from tfkiln.backends.tflite.target import TFLite
 from tfkiln.formats.flatbuffer_model import read_model, write_model
 from tfkiln.runtime.quantization import quantize
 
@@ -177,7 +177,7 @@ def dense(b, x):
     ],
 )
 def test_a_damaged_file_gets_one_message(path, tmp_path, damage):
-    write_tflite(module_of(dense, normal(2, 128), open_axes=False), path)
+    TFLite().write(module_of(dense, normal(2, 128), open_axes=False), path)
     model, buffers = read_model(path)
     damage(model["subgraphs"][0])
     write_model(model, buffers[1:], tmp_path / "damaged.tflite")
@@ -190,7 +190,7 @@ def test_text_of_the_tfl_stage_runs_as_the_file_does(path, tmp_path, mode):
     feed = {"x0": normal(2, 128)}
     module = module_of(dense, feed["x0"], open_axes=False)
     quantize(module, mode, [feed] if mode == "int8" else [], throughout=True)
-    write_tflite(module, path)
+    TFLite().write(module, path)
     write_mlir(module, tmp_path / "model.mlir", stage="tfl")
     file, text = (tfkiln.load(each).compile("reference")(feed)["y0"] for each in (path, tmp_path / "model.mlir"))
     np.testing.assert_array_equal(text, file)

@@ -11,7 +11,7 @@ from support.core_programs import assert_same, executable, traced
 from support.core_semantics import CASES, normal
 
 import tfkiln
-from tfkiln.backends.xla import write_stablehlo
+from tfkiln.backends.xla.export import write_stablehlo
 from tfkiln.ir import Module, Signature
 from tfkiln.reports.verification import verify
 

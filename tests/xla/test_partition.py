@@ -14,17 +14,18 @@ from support.core_semantics import normal
 from support.paths import SHARED
 
 from tfkiln import Error, core
-from tfkiln.backends import native
-from tfkiln.backends.reference import Interpreter
+from tfkiln.backends import table
+from tfkiln.backends.native import compiler
+from tfkiln.backends.reference.interpreter import Interpreter
+from tfkiln.backends.xla.clusters import partition_for_xla
 from tfkiln.ir import Location, TensorType
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dependencies import values_used
 from tfkiln.ir.dtypes import F32, I32
 from tfkiln.ir.verifier import verify_function
-from tfkiln.runtime import executables
-from tfkiln.runtime.partition import CLUSTER, Target, partition
+from tfkiln.passes.partition import CLUSTER, Capabilities, partition
 
-CORE_ONLY = Target("test", lambda op: op.kind != "nonzero")
+CORE_ONLY = Capabilities("test", lambda op: op.kind != "nonzero")
 
 
 def on_host(b, kind, x):
@@ -126,7 +127,7 @@ def test_a_loop_whose_sizes_grow_is_interpreted_around_its_clusters():
 
         return core.for_loop(b, count, step, [x])
 
-    found = executables.plan(traced(program, normal(1, 3), np.int32(3), open_axes=False), "xla")
+    found = partition_for_xla(traced(program, normal(1, 3), np.int32(3), open_axes=False))
     assert "while" in [op.kind for op in found.on_host]
     assert "matmul" not in [op.kind for op in found.on_host]
     same_as_reference(program, normal(1, 3), np.int32(3), open_axes=False)
@@ -141,7 +142,7 @@ def test_a_loop_on_the_host_does_not_copy_its_buffer():
 
         return core.for_loop(b, 5, step, [b.zeros((1000, 4), F32)])
 
-    found = executables.plan(traced(program, normal(4), open_axes=False), "xla", calls_host=False)
+    found = partition_for_xla(traced(program, normal(4), open_axes=False), can_call_host=False)
     crossing = [value.type.shape for cluster in found.clusters for value in (*cluster.arguments, *cluster.results)]
     assert crossing
     assert (1000, 4) not in crossing
@@ -161,8 +162,8 @@ def test_a_thousand_lengths(backend, monkeypatch, tmp_path):
         return core.tanh(core.matmul(x, b.constant(normal(40, 40))))
 
     monkeypatch.setenv("TFKILN_CACHE", str(tmp_path))
-    compiled, compile_function = [], native.compile_function
-    monkeypatch.setattr(native, "compile_function", lambda *args: compiled.append(args) or compile_function(*args))
+    compiled, build_program = [], compiler.build_program
+    monkeypatch.setattr(compiler, "build_program", lambda *args: compiled.append(args) or build_program(*args))
     run, megabytes = executable(program, normal(1, 40), backend=backend), []
     for length in range(1, 1001):
         run.call(np.ones((length, 40), np.float32))
@@ -185,13 +186,13 @@ def test_the_clusters_of_a_training_graph_form_no_cycle(path):
 
 @pytest.mark.parametrize(("has_jax", "expected"), [(True, "xla"), (False, "reference")])
 def test_auto_without_a_c_compiler_says_so_once(has_jax, expected, monkeypatch, caplog):
-    monkeypatch.setattr(native, "find_compiler", lambda: None)
-    monkeypatch.setattr(executables.importlib.util, "find_spec", lambda name: has_jax)
-    executables.best_backend.cache_clear()
+    monkeypatch.setattr(table.Native, "is_installed", lambda: False)
+    monkeypatch.setattr(table.Xla, "is_installed", lambda: has_jax)
+    table._say_once_that_it_is_slow.cache_clear()
     try:
-        assert [executables.best_backend(), executables.best_backend()] == [expected] * 2
+        assert [table.backend_named("auto").key, table.backend_named("auto").key] == [expected] * 2
     finally:
-        executables.best_backend.cache_clear()
+        table._say_once_that_it_is_slow.cache_clear()
     assert caplog.text.count("install a C compiler") == 1
 
 

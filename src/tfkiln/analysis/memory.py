@@ -8,7 +8,9 @@ from tfkiln.ir import Block, Op, Value
 from tfkiln.ir.dims import evaluate, symbols_of
 
 ORDERED = "ordered"
-"""The attribute of a function whose ops must run in their order, since a memory budget counts on it."""
+"""The attribute of a function whose ops must run in the order in which they stand."""
+BUDGETED = "budgeted"
+"""The attribute of a function that has a memory budget. A back end then prefers less memory to more speed."""
 
 
 def bytes_of(value: Value, sizes: Mapping[str, int]) -> int:

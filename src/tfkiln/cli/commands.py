@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tfkiln.backends.table import BACKENDS, EXPORTERS
 from tfkiln.cli import options
 from tfkiln.cli.options import (
     Bounds,
@@ -22,8 +23,9 @@ from tfkiln.cli.options import (
     progress,
     show,
 )
+from tfkiln.cli.target_flags import chosen_options, with_target_flags
 from tfkiln.errors import Error
-from tfkiln.files import staged
+from tfkiln.files import refuse_overwriting, same_format, staged
 
 app = typer.Typer(
     help="A compiler for TensorFlow models that needs no TensorFlow.",
@@ -32,9 +34,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Target = Annotated[
-    str | None, typer.Option("--to", metavar="TARGET", help="tflite, c, stablehlo, savedmodel, graphdef or mlir.")
-]
+Target = Annotated[str | None, typer.Option("--to", metavar="TARGET", help=f"One of {', '.join(EXPORTERS)}.")]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"tfkiln {version('tfkiln')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -59,7 +74,8 @@ def inspect(
     if html:
         from tfkiln.reports.page import render_page
 
-        with staged(html) as draft:
+        refuse_overwriting(html, loaded._program.source.files)
+        with staged(html, same_format([".html", ".htm"], b"<!doctype html")) as draft:
             draft.write_text(render_page(model.name, report), encoding="utf-8", errors="backslashreplace")
     show(report, inspection.as_text(report), as_json)
     raise typer.Exit(1 if report["blockers"] else 0)
@@ -68,7 +84,7 @@ def inspect(
 @app.command()
 def run(
     model: ModelPath,
-    backend: Annotated[str, typer.Option(help="auto, native, xla or reference.")] = "auto",
+    backend: Annotated[str, typer.Option(help=f"One of auto, {', '.join(BACKENDS)}.")] = "auto",
     feed: Feeds = None,
     out: Annotated[Path | None, typer.Option("-o", metavar="FILE.npz", help="Save the outputs here.")] = None,
     as_json: Json = False,
@@ -88,12 +104,14 @@ def run(
         loaded = open_model(model, signature, tag, input, output, shape)
         results = loaded.compile(backend, threads=threads, allow_read=allow_read or ())(values)
     if out:
+        refuse_overwriting(out, [*loaded._program.source.files, *options.feed_files(feed)])
         outputs.save(results, out)
     else:
         show(outputs.as_lists(results) if as_json else None, outputs.as_text(results), as_json)
 
 
 @app.command()
+@with_target_flags
 def convert(
     model: ModelPath,
     out: Annotated[Path, typer.Option("-o", metavar="OUT", help="The file or folder to write.")],
@@ -109,51 +127,26 @@ def convert(
         list[str] | None, typer.Option(metavar="FILE.npz", help="int8, int4: sample inputs.")
     ] = None,
     integer_only: Annotated[bool, typer.Option("--integer-only", help="int8: refuse to leave any float.")] = False,
-    io_type: Annotated[str | None, typer.Option(help="int8: `int8` for inputs and outputs too.")] = None,
+    io_type: Annotated[str, typer.Option(help="int8: `int8` for inputs and outputs too.")] = "float32",
     memory_budget: Annotated[int | None, typer.Option(min=1, metavar="BYTES", help="Recompute to fit.")] = None,
-    bytecode: Annotated[bool, typer.Option("--bytecode", help="stablehlo: write portable bytecode.")] = False,
-    name: Annotated[str | None, typer.Option(help="c: the prefix of the library's symbols.")] = None,
-    strip_debug_info: Annotated[bool, typer.Option("--strip-debug-info", help="Drop internal names.")] = False,
-    state: Annotated[str | None, typer.Option(help="tflite: `io` makes variables inputs and outputs.")] = None,
-    fuse_lstm: Annotated[bool, typer.Option("--fuse-lstm", help="tflite: write the fused LSTM op.")] = False,
-    allow_select_tf_ops: Annotated[bool, typer.Option("--allow-select-tf-ops", help="tflite: write Flex ops.")] = False,
-    allow_custom_ops: Annotated[bool, typer.Option("--allow-custom-ops", help="tflite: write custom ops.")] = False,
-    custom_lists: Annotated[
-        bool, typer.Option("--legalize-custom-tensor-list-ops", help="tflite: write lists as LiteRT's custom ops.")
-    ] = False,
-    no_checks: Annotated[bool, typer.Option("--no-checks", help="tflite: leave out run-time checks.")] = False,
-    narrow_float64: Annotated[bool, typer.Option("--narrow-float64", help="tflite: compute it in float32.")] = False,
-    static_memory: Annotated[bool, typer.Option("--static-memory", help="c: never allocate.")] = False,
-    triple: Annotated[str | None, typer.Option(help="c: cross-compile, as aarch64-linux-gnu.")] = None,
-    stage: Annotated[str | None, typer.Option(help="mlir: tf, core or tfl.")] = None,
+    **target_options: Any,
 ) -> None:
     """Write the model as TFLite, a C library, StableHLO, a SavedModel, a GraphDef or MLIR."""
-    chosen = {
-        "bounds": options.read_bounds(bound),
-        "quantize": quantize,
-        "calibration": [options.read_feed([file]) for file in calibration or ()],
-        "integer_only": integer_only,
-        "io_type": io_type,
-        "memory_budget": memory_budget,
-        "bytecode": bytecode,
-        "name": name,
-        "strip_debug_info": strip_debug_info,
-        "state": state,
-        "fuse_lstm": fuse_lstm,
-        "allow_select_tf_ops": allow_select_tf_ops,
-        "allow_custom_ops": allow_custom_ops,
-        "legalize_custom_tensor_list_ops": custom_lists,
-        "narrow_float64": narrow_float64,
-        "static_memory": static_memory,
-        "triple": triple,
-        "stage": stage,
-    }
+    refuse_overwriting(out, map(Path, calibration or ()))
+    samples = [options.read_feed([file]) for file in calibration or ()]
     with progress("Converting"):
         loaded = open_model(model, signature, tag, input, output, shape)
-        given: dict[str, Any] = {option: value for option, value in chosen.items() if value}
-        if no_checks:
-            given["checks"] = False
-        loaded.convert(out, to, **given)
+        loaded.convert(
+            out,
+            to,
+            quantize=quantize,
+            calibration=samples,
+            integer_only=integer_only,
+            io_type=io_type,
+            memory_budget=memory_budget,
+            bounds=options.read_bounds(bound),
+            **chosen_options(target_options),
+        )
 
 
 @app.command()
@@ -183,7 +176,7 @@ def verify(
 @app.command()
 def bench(
     model: ModelPath,
-    backend: Annotated[list[str] | None, typer.Option(help="By default native, xla and reference.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="By default, each of them.")] = None,
     feed: Feeds = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each back end.")] = 1.0,
     as_json: Json = False,
@@ -222,5 +215,6 @@ def opt(words: Annotated[list[str] | None, typer.Argument(metavar="[FILE.mlir] [
     if out is None:
         sys.stdout.write(text)
     else:
+        refuse_overwriting(out, [Path(file)])
         with staged(out) as draft:
             draft.write_text(text, encoding="utf-8")

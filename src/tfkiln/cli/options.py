@@ -56,6 +56,17 @@ def read_bounds(words: Bounds) -> dict[str, int]:
     return {name: int(value) for name, value in bounds.items()}
 
 
+def _name_and_file(word: str) -> tuple[str, Path]:
+    if Path(word).is_file() or "=" not in word:
+        return "", Path(word)
+    name, _, file = word.partition("=")
+    return name, Path(file)
+
+
+def feed_files(words: Feeds) -> list[Path]:
+    return [_name_and_file(word)[1] for word in words or ()]
+
+
 def read_feed(words: Feeds) -> dict[str, Any]:
     import zipfile
 
@@ -63,7 +74,7 @@ def read_feed(words: Feeds) -> dict[str, Any]:
 
     feed: dict[str, Any] = {}
     for word in words or ():
-        name, _, file = ("", "", word) if Path(word).is_file() or "=" not in word else word.partition("=")
+        name, file = _name_and_file(word)
         try:
             loaded = np.load(file)
             if isinstance(loaded, np.ndarray) != bool(name):

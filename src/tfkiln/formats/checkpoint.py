@@ -1,7 +1,6 @@
 """TensorFlow's checkpoints ("tensor bundles"): an index, and shards of raw data that are mapped and never copied."""
 
 import math
-import mmap
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from tfkiln.errors import Error, did_you_mean
 from tfkiln.files import staged
+from tfkiln.formats.mapping import MappedFile, file_behind
 from tfkiln.formats.protos import message_class, read_bytes
 from tfkiln.formats.table import masked, read_table, varint, write_table
 from tfkiln.formats.tensors import checked_shape, dtype_number, numpy_dtype, split_strings
@@ -129,6 +129,8 @@ class Checkpoint(Mapping[str, Array]):
         if entry.shard_id not in self._shards:
             self._shards[entry.shard_id] = _mapped(self._shard_path(entry.shard_id))
         shard = self._shards[entry.shard_id]
+        if file := file_behind(shard):
+            file.check_unchanged()
         if not 0 <= entry.offset <= entry.offset + entry.size <= len(shard):
             read_bytes(self._shard_path(entry.shard_id), 256)  # Says so if it is a Git LFS pointer.
             raise _damaged(self._shard_path(entry.shard_id), "it is cut short")
@@ -174,8 +176,7 @@ def _encoded(key: str) -> bytes:
 
 def _mapped(path: Path) -> Array:
     try:
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        data = MappedFile.open(path) if path.stat().st_size else b""
     except OSError as error:
         raise Error(f"cannot read {path}, a part of the checkpoint: {error.strerror}. Copy it again.") from error
     return np.frombuffer(data, np.uint8)

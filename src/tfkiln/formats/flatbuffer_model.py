@@ -12,6 +12,7 @@ import numpy.typing as npt
 from tfkiln.errors import Error
 from tfkiln.formats.flatbuffer import Blank, Table, pack, unpack
 from tfkiln.formats.flatbuffer_tflite import IDENTIFIER, SCHEMA, VERSION
+from tfkiln.formats.mapping import MappedFile
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -50,8 +51,7 @@ def write_model(model: Table, buffers: Sequence[Array], path: Path) -> None:
 def read_model(path: Path) -> tuple[Table, list[Array]]:
     """The structure, and the bytes of each buffer, which are mapped and not read."""
     try:
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = MappedFile.open(path)
         if data[4:8] != IDENTIFIER:
             raise Error(f"{path} is not a TFLite file. Check that it was copied or downloaded whole.")
         model = unpack(SCHEMA, "Model", data)

@@ -17,6 +17,7 @@ def import_model(
     tags: Sequence[str] | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    with_gradients: bool = False,
 ) -> Module:
     """Import what the chosen outputs reach: those of one signature, of all, or the tensors named."""
     file = locate(Path(path))
@@ -25,7 +26,7 @@ def import_model(
     if suffix not in (".mlir", ".tflite"):
         from tfkiln.importers.tensorflow.files import import_tensorflow
 
-        return import_tensorflow(file, signature, tags, inputs, outputs)
+        return import_tensorflow(file, signature, tags, inputs, outputs, with_gradients)
     if inputs or outputs:
         raise Error(f"a {suffix} file is cut only at its signatures. Leave out --input and --output.")
     if suffix == ".mlir":

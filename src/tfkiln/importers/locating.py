@@ -27,6 +27,13 @@ def locate(path: Path) -> Path:
     return found
 
 
+def companions(file: Path) -> list[Path]:
+    """The other files that a model is imported from, given its main one."""
+    if file.suffix == ".meta":
+        return sorted(path for path in file.parent.iterdir() if path.name.startswith(f"{file.stem}.") and path != file)
+    return sorted(file.parent.glob("variables/*")) if file.suffix.lower() not in (".mlir", ".tflite") else []
+
+
 def _find(path: Path) -> Path:
     if path.is_dir():
         return _in_folder(path)

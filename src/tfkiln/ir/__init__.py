@@ -4,7 +4,7 @@ from tfkiln.ir.attributes import PartialShape, SymbolRef
 from tfkiln.ir.dims import OPEN, Dim, Shape, Symbolic
 from tfkiln.ir.dtypes import Array, DType
 from tfkiln.ir.graph import NOWHERE, Block, Location, Op, Region, Value
-from tfkiln.ir.module import Function, Module, Signature, Variable
+from tfkiln.ir.module import Function, Module, Signature, Stage, Variable
 from tfkiln.ir.specs import OpSpec, Role
 from tfkiln.ir.types import BareType, TensorType, UnrankedError
 
@@ -26,6 +26,7 @@ __all__ = [
     "Role",
     "Shape",
     "Signature",
+    "Stage",
     "SymbolRef",
     "Symbolic",
     "TensorType",

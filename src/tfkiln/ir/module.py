@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,9 @@ class Variable:
     load: Callable[[], Array] | None = None
     checkpoint_key: str = ""
 
+    def holding(self, value: Array) -> Variable:
+        return replace(self, load=lambda: value)
+
     def saved_or_zeros(self) -> Array:
         """Without a saved value, an open size is taken as 0 and an unknown rank as a scalar."""
         if self.load:
@@ -79,12 +83,21 @@ class Variable:
         return np.full(shape, b"" if self.type.dtype == STRING else 0, self.type.dtype.numpy)
 
 
+class Stage(IntEnum):
+    """How far a module has come."""
+
+    IMPORTED = auto()
+    """`tf.*` ops, as the model has them."""
+    PREPARED = auto()
+    """`tf.*` ops in flat functions, with variables frozen or promoted to arguments and results."""
+    CORE = auto()
+    OPTIMISED = auto()
+    """Core that must not be optimised again, since that could undo its quantisation or its order."""
+
+
 @dataclass(eq=False)
 class Module:
-    """`initializer` runs once before any signature. `refused` holds the signatures that could not get this far.
-
-    The last two fields make other forms of the same model, where it has them.
-    """
+    """`initializer` runs once before any signature. `refused` holds the signatures that could not get this far."""
 
     functions: dict[str, Function] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
@@ -93,10 +106,7 @@ class Module:
     refused: dict[str, Error] = field(default_factory=dict)
     assets: list[Path] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
-    differentiable: Callable[[], Module] | None = None
-    """With its custom gradients, which nothing but differentiation wants."""
-    checkpointed: Callable[[Mapping[str, int]], Module] | None = None
-    """A gradient whose loops record less and run twice, given the bounds on its sizes."""
+    stage: Stage = Stage.IMPORTED
 
     def add(self, function: Function) -> Function:
         """Add `function`, renaming it if its name is taken."""

@@ -9,12 +9,13 @@ import psutil
 
 from tfkiln import pipeline
 from tfkiln.api import Model
-from tfkiln.backends import native
+from tfkiln.backends.native.compiler import profile_function
+from tfkiln.backends.native.target import Native
+from tfkiln.backends.table import BACKENDS
 from tfkiln.errors import Error
 from tfkiln.ir import TensorType
 from tfkiln.reports.samples import Feed, accepted_feeds
 from tfkiln.reports.tables import size_text, table, time_text
-from tfkiln.runtime.executables import plan
 from tfkiln.runtime.feeds import gather_feed
 
 _LAYERS_SHOWN = 10
@@ -27,7 +28,7 @@ def bench(
         signature = model.compile("reference").default
         feed = next(accepted_feeds(signature.inputs, signature, seed=0))
     rows = {}
-    for backend in backends or ("native", "xla", "reference"):
+    for backend in backends or BACKENDS:
         try:
             rows[backend] = _measure(model, backend, feed, seconds, threads)
         except Error as error:
@@ -55,11 +56,11 @@ def _profile(model: Model, feed: Feed, threads: int | None) -> dict[str, float]:
     arrays = [*gather_feed(feed, run.default.inputs, signature.defaults), *map(run.variables.read, signature.reads)]
     declared = [argument.type for argument in prepared.functions[signature.function].arguments]
     types = [TensorType.of(array) if type.dims is None else type for type, array in zip(declared, arrays, strict=True)]
-    function = pipeline.lower(prepared, signature.function, types)
-    if any(op.name == "core.random" for op in function.walk()) or plan(function, "native").on_host:
+    function = pipeline.specialise(prepared, signature.function, types)
+    if any(op.name == "core.random" for op in function.walk()) or Native().partition(function).on_host:
         return {}
     layers: dict[str, float] = {}
-    for step in native.profile_function(function, arrays, threads):
+    for step in profile_function(function, arrays, threads):
         layer = step.location.layer.rpartition("/")[0] or str(step.location)
         layers[layer] = layers.get(layer, 0) + step.seconds
     return layers

@@ -10,12 +10,12 @@ from typing import Any
 from tfkiln import pipeline
 from tfkiln.analysis.memory import memory_profile
 from tfkiln.api import Model
+from tfkiln.backends.table import BACKENDS
 from tfkiln.errors import BlockedError, Blocker, Error
 from tfkiln.ir import OPEN, Function, Module, Op, Role, Signature, TensorType
 from tfkiln.ir.cloning import clone_function
 from tfkiln.reports.tables import size_text, table
 from tfkiln.rewrite.passes import collector_paused
-from tfkiln.runtime.executables import plan
 
 _VARIABLES_SHOWN = 12
 
@@ -28,7 +28,7 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
     for key, signature in prepared.signatures.items():
         source = prepared.functions[signature.function]
         try:
-            lowered = pipeline.lower(prepared, signature.function)
+            lowered = pipeline.specialise(prepared, signature.function)
         except Error as error:
             blockers += pipeline.blockers_of(key, error)
             lowered = None
@@ -96,9 +96,9 @@ def _memory(function: Function, bounds: Mapping[str, int]) -> list[dict[str, Any
 
 def _placement(function: Function) -> dict[str, Any]:
     placement = {}
-    for backend in ("native", "xla"):
+    for backend in [key for key in BACKENDS if key != "reference"]:
         with collector_paused():
-            found = plan(clone_function(function), backend)
+            found = BACKENDS[backend]().partition(clone_function(function))
         placement[backend] = {
             "clusters": [_counts(cluster.walk()) for cluster in found.clusters],
             "host": [

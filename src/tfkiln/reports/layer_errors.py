@@ -53,7 +53,7 @@ def compare_layers(model: Model, artifact: Path, feeds: Mapping[str, Sequence[tu
     original, damages = _Watched(core), defaultdict[str, Damage](Damage)
     with suppress(Error):  # LiteRT runs a few ops that tfkiln cannot read. The outputs are still worth reporting.
         # Optimising would fold the export's scales into its layers.
-        exported = _Watched(pipeline.to_core(load(artifact)._module, optimise=False))
+        exported = _Watched(pipeline.lower(pipeline.prepare(load(artifact)._module)))
         for key, pairs in feeds.items():
             for feed, as_exported in pairs:
                 wanted, got = original.layer_results(key, feed), exported.layer_results(key, as_exported)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.errors import Error
-from tfkiln.files import staged
+from tfkiln.files import same_format, staged
 from tfkiln.ir import Array, TensorType
 
 
@@ -32,7 +32,7 @@ def save(outputs: Mapping[str, Array], path: Path) -> None:
     for name, array in outputs.items():
         if array.dtype == object and any(item.endswith(b"\0") for item in array.flat):
             raise Error(f"a string in {name!r} ends in a zero byte, which a .npz file would drop. Use --json instead.")
-    with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with staged(path, same_format([".npz"], b"\x93NUMPY")) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array.astype("S") if array.dtype == object else array)

@@ -6,20 +6,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tfkiln.backends.reference.target import Reference
 from tfkiln.errors import Error
-from tfkiln.ir import Array, Function, Module, TensorType
+from tfkiln.ir import Array, Function, Module, Stage, TensorType
 from tfkiln.ir.dtypes import plain_dtype
-from tfkiln.runtime.building import FreshBuilds
 from tfkiln.runtime.compiled import Compiled
-from tfkiln.runtime.executables import Options
 from tfkiln.runtime.feeds import as_array, gather_feed
+from tfkiln.runtime.jit import Jit
 
 Feed: TypeAlias = Mapping[str, Any]
 
 
 def interpreted(core_module: Module) -> Compiled:
     """On the reference back end, op for op as it stands."""
-    return Compiled(core_module, FreshBuilds(core_module, "reference", Options(), optimise=False))
+    return Compiled(Jit(replace(core_module, stage=Stage.OPTIMISED), Reference()), Reference.key)
 
 
 @dataclass(frozen=True)

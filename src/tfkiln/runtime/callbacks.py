@@ -10,29 +10,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tfkiln.backends.reference import Interpreter, Kernel
+from tfkiln.backends.reference.interpreter import Interpreter, Kernel
 from tfkiln.errors import Error
-from tfkiln.ir import Array, Function, Op, OpSpec, Value
-from tfkiln.ir.specs import register_spec
-
-CALLBACK = "runtime.callback"
-"""Takes the strings and handles that some `calls` use, and gives the address at which to call them."""
-register_spec(CALLBACK, OpSpec(pure=True))
+from tfkiln.ir import Array, Op, Value
+from tfkiln.passes.partition.host_calls import HostCall, is_plain
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
-
-
-def is_plain(value: Value) -> bool:
-    return value.type.dtype.is_numeric and value.type.dims is not None
-
-
-@dataclass(frozen=True)
-class HostCall:
-    """`function` takes `operands` and gives `results`. Those that are not plain never leave the host."""
-
-    function: Function
-    operands: Sequence[Value]
-    results: Sequence[Value]
 
 
 class _Callee:

@@ -6,14 +6,20 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tfkiln.errors import Error
+from tfkiln.files import refuse_overwriting
 from tfkiln.ir import Array, Module, Signature, TensorType
 from tfkiln.ir.dtypes import plain_dtype
+from tfkiln.runtime.feeds import whole_feed
 from tfkiln.runtime.signatures import Build, CompiledSignature, RefusedSignature
 from tfkiln.runtime.variables import Variables
 
 
-class Builds(Protocol):
-    """Where code comes from, and the resources that it holds."""
+class Compiler(Protocol):
+    """Where a compiled model's code comes from. It also holds the model's tables and other resources."""
+
+    @property
+    def module(self) -> Module:
+        """Its signatures, their argument types and its mutable variables are all that need be there."""
 
     def build(self, name: str, types: Sequence[TensorType]) -> Build: ...
 
@@ -21,10 +27,11 @@ class Builds(Protocol):
 
 
 class Compiled:
-    """Call it with a dict or with keywords. It shares nothing mutable with another, and threads may call it."""
+    """Call it with a dict, with keywords or with its sole input. Threads may share it; models share nothing."""
 
-    def __init__(self, module: Module, builds: Builds) -> None:
-        self._builds = builds
+    def __init__(self, compiler: Compiler, backend: str, model_files: Sequence[Path] = ()) -> None:
+        module, self._compiler, self._model_files = compiler.module, compiler, model_files
+        self.backend = backend
         self.variables = Variables(module.mutable_variables())
         self.signatures: dict[str, Any] = {key: RefusedSignature(error) for key, error in module.refused.items()}
         self.signatures |= {key: self._signature(module, entry) for key, entry in module.signatures.items()}
@@ -35,8 +42,10 @@ class Compiled:
             self.default.prepare()
         self.reset()
 
-    def __call__(self, feed: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Array]:
-        return self._call(named if feed is None else {**feed, **named} if named else feed)
+    def __call__(self, feed: Any = None, /, **named: Any) -> dict[str, Array]:
+        if type(feed) is not dict or named:
+            feed = named if feed is None else whole_feed(feed, named, self.default.inputs)
+        return self._call(feed)
 
     @property
     def host_ops(self) -> set[str]:
@@ -47,10 +56,11 @@ class Compiled:
         """Put variables, tables and queues back as they were saved."""
         with self.variables.lock:
             self.variables.current.clear()
-            self._builds.reset(self._initializer)
+            self._compiler.reset(self._initializer)
 
     def save(self, path: str | Path) -> None:
         """Write the mutable variables as a TensorFlow checkpoint with this prefix."""
+        refuse_overwriting(Path(f"{path}.index"), self._model_files)
         self.variables.save(path)
 
     def restore(self, path: str | Path) -> None:
@@ -59,7 +69,7 @@ class Compiled:
     def _signature(self, module: Module, signature: Signature) -> CompiledSignature:
         declared = [argument.type for argument in module.functions[signature.function].arguments]
         types = [TensorType(plain_dtype(type.dtype), type.dims) for type in declared]
-        return CompiledSignature(signature, types, self.variables, partial(self._builds.build, signature.function))
+        return CompiledSignature(signature, types, self.variables, partial(self._compiler.build, signature.function))
 
 
 def _default(signatures: Mapping[str, Any]) -> CompiledSignature:

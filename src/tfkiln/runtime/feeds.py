@@ -1,6 +1,6 @@
 """Turns what a caller feeds into arrays of the types that a signature declares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,16 @@ from tfkiln.errors import Error, did_you_mean
 from tfkiln.ir import Array, DType, TensorType
 from tfkiln.ir.dims import substitute, symbol_name
 from tfkiln.ir.dtypes import STRING
+
+
+def whole_feed(given: Any, named: Mapping[str, Any], inputs: Collection[str]) -> Mapping[str, Any]:
+    """A call's positional argument, which is a mapping or the one input that is not `named`, with its keywords."""
+    if isinstance(given, Mapping) or hasattr(given, "columns"):  # A data frame maps names to columns too.
+        return {**given, **named}
+    unnamed = [name for name in inputs if name not in named]
+    if len(unnamed) != 1:
+        raise Error(f"this model takes {', '.join(map(repr, inputs)) or 'no inputs'}. Feed each input by its name.")
+    return {unnamed[0]: given, **named}
 
 
 def gather_feed(feed: Mapping[str, Any], types: Mapping[str, TensorType], defaults: Mapping[str, Array]) -> list[Array]:

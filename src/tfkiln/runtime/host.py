@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tfkiln.backends.host_calls import HOST_CALL
-from tfkiln.backends.reference import Interpreter, Kernel
+from tfkiln.backends.reference.interpreter import Interpreter, Kernel
 from tfkiln.core import Builder, Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import OPEN, Array, Block, Function, Module, Op, Region, SymbolRef, TensorType
+from tfkiln.passes.partition.host_calls import CALLBACK, HOST_CALL
 from tfkiln.passes.randomness import fresh_seed, seed_randomness
-from tfkiln.runtime.callbacks import CALLBACK, Callbacks
+from tfkiln.runtime.callbacks import Callbacks
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import all_host_ops
 from tfkiln.tf.lowering import all_lowerings, plain

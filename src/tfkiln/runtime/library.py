@@ -17,7 +17,7 @@ from tfkiln.errors import Error, InvalidError
 from tfkiln.ir import Array, TensorType
 from tfkiln.ir.dims import symbol
 from tfkiln.ir.dtypes import dtype_named
-from tfkiln.runtime.feeds import gather_feed
+from tfkiln.runtime.feeds import gather_feed, whole_feed
 
 
 class _Options(ctypes.Structure):
@@ -47,7 +47,7 @@ class Library:
         weakref.finalize(self, _destroy, self._function("destroy"), self._model, workspace).atexit = False
         self.signatures = {key: partial(self._call, signature) for key, signature in described.items()}
 
-    def __call__(self, feed: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Array]:
+    def __call__(self, feed: Any = None, /, **named: Any) -> dict[str, Array]:
         key = next(iter(self.signatures)) if len(self.signatures) == 1 else "serving_default"
         if key not in self.signatures:
             raise Error(
@@ -69,7 +69,8 @@ class Library:
             raise InvalidError(explain(self._model).decode(errors="replace"))
 
     def _call(self, signature: Any, feed: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Array]:
-        feed, ports = {**(feed or {}), **named}, signature["inputs"]
+        ports = signature["inputs"]
+        feed = named if feed is None else dict(whole_feed(feed, named, [port["name"] for port in ports]))
         feed |= {port["name"]: np.ravel(feed[port["name"]]) for port in ports if port["flat"] and port["name"] in feed}
         types = {port["name"]: _type_of(port) for port in ports if not port["optional"] or port["name"] in feed}
         arrays = dict(zip(types, gather_feed(feed, types, {}), strict=True))

@@ -1,24 +1,27 @@
 """One signature of a compiled model: checks a feed, picks the code that fits it, and commits state."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
+from tfkiln.backends.target import Call, Image
 from tfkiln.errors import Error
 from tfkiln.ir import OPEN, Array, Signature, TensorType
-from tfkiln.runtime.feeds import check_shapes, gather_feed
+from tfkiln.runtime.feeds import check_shapes, gather_feed, whole_feed
 from tfkiln.runtime.variables import Variables
-
-Call: TypeAlias = Callable[..., Sequence[Array]]
 
 _MOST_LAYOUTS_REMEMBERED = 256
 _MOST_EXACT_BUILDS = 16
 
 
+@dataclass(frozen=True)
 class Build:
     """Code for one function. `types` are what it takes, which may say that sizes are equal where the model did not."""
 
-    def __init__(self, call: Call, types: Sequence[TensorType], host_ops: frozenset[str] = frozenset()) -> None:
-        self.call, self.types, self.host_ops = call, list(types), host_ops
+    call: Call
+    types: list[TensorType]
+    host_ops: frozenset[str] = frozenset()
+    image: Image | None = None
 
     def fits(self, arguments: Sequence[Array]) -> bool:
         try:
@@ -47,8 +50,8 @@ class CompiledSignature:
         self._ready: dict[tuple[Any, ...], Call] = {}
         self._last: tuple[tuple[Any, ...], Call | None] = (), None
 
-    def __call__(self, feed: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Array]:
-        return self.call(named if feed is None else {**feed, **named} if named else feed)
+    def __call__(self, feed: Any = None, /, **named: Any) -> dict[str, Array]:
+        return self.call(named if feed is None else whole_feed(feed, named, self.inputs))
 
     def call(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """Arrays laid out like those of an earlier call need no second look. Every line here counts towards latency."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from tfkiln.core import Builder, Compound, Lowered, Tensor
 from tfkiln.errors import UnsupportedError
+from tfkiln.extensions import note_extension
 from tfkiln.ir import OPEN, DType, Op, TensorType
 from tfkiln.ir.dtypes import plain_dtype
 from tfkiln.tf import lowerings, vocabulary
@@ -50,6 +51,8 @@ def lowers(*kinds: str) -> Callable[[_F], _F]:
 
     def register(function: _F) -> _F:
         lowering = Lowering(function, keywords_of(function))
+        if not lowering.is_built_in:
+            note_extension(function)
         for kind in kinds:
             # The built-in modules are imported late, and must not displace what a user has registered by then.
             if not lowering.is_built_in or kind not in _LOWERINGS or _LOWERINGS[kind].is_built_in:
@@ -82,10 +85,6 @@ def all_lowerings() -> dict[str, Lowering]:
     for module in pkgutil.walk_packages(lowerings.__path__, f"{lowerings.__name__}."):
         importlib.import_module(module.name)
     return _LOWERINGS
-
-
-def has_user_lowerings() -> bool:
-    return not all(lowering.is_built_in for lowering in _LOWERINGS.values())
 
 
 def plain(attribute: Any) -> Any:

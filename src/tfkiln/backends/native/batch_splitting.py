@@ -5,7 +5,7 @@ Threads that share a layer meet twice on every turn of a loop, and trade results
 
 from collections.abc import Iterable, Sequence
 
-from tfkiln.analysis.memory import ORDERED
+from tfkiln.analysis.memory import BUDGETED
 from tfkiln.backends.native.executable import Parts
 from tfkiln.backends.native.select import KERNEL
 from tfkiln.backends.native.vocabulary import SIDE_BY_SIDE
@@ -21,7 +21,7 @@ def plan_parts(lowered: Function, batched: Sequence[bool]) -> Parts | None:
     So they must if loops run side by side, which keeps the threads apart already.
     """
     heaviest_loop = max((_weight_bytes(op.walk()) for op in lowered.walk() if op.role is Role.LOOP), default=0)
-    if heaviest_loop == 0 or lowered.attrs.get(ORDERED):  # A memory budget is for one arena.
+    if heaviest_loop == 0 or lowered.attrs.get(BUDGETED):  # A memory budget is for one arena.
         return None
     stay_cached = heaviest_loop <= _NEAR_CACHE_BYTES and _weight_bytes(lowered.walk()) <= _FAR_CACHE_BYTES
     is_paired = any(op.name == SIDE_BY_SIDE for op in lowered.body)

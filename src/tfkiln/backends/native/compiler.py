@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfkiln.analysis.batches import batched_arguments
-from tfkiln.analysis.memory import ORDERED
+from tfkiln.analysis.memory import BUDGETED
 from tfkiln.backends.native.batch_splitting import plan_parts
 from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
@@ -49,7 +49,7 @@ def build_program(function: Function, unit: Unit | None = None) -> Program:
     toolchain, unit = Toolchain(), unit or Unit()
     labels = [f"input {at}" for at in range(len(function.arguments))]
     batched = None if unit.is_timed else batched_arguments(function)
-    write_function(unit, "kiln_main", function, lower(function, is_compact=ORDERED in function.attrs), labels)
+    write_function(unit, "kiln_main", function, lower(function, is_compact=BUDGETED in function.attrs), labels)
     parts = plan_parts(function, batched) if batched else None
     includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "ordering", "generated"))
     text = f"{includes}\n{unit}\nkiln_routine *const {ENTRY} = kiln_main;\n"

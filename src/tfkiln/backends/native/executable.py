@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tfkiln.backends.native.toolchain import Toolchain
+from tfkiln.backends.native.toolchain import Toolchain, is_intact
+from tfkiln.backends.target import Image
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array
 from tfkiln.ir.dtypes import dtype_named
@@ -37,6 +38,15 @@ class Program:
     outputs: Sequence[tuple[str, int]]
     slot_count: int
     parts: Parts | None
+
+    def image(self) -> Image:
+        return Image([str(self.library), self.inputs, self.outputs, self.slot_count, self.parts], self.constants)
+
+    @classmethod
+    def from_image(cls, image: Image) -> "Program | None":
+        """None if its library has left the cache."""
+        library, *layout = image.header
+        return cls(Path(library), image.arrays, *layout) if is_intact(Path(library)) else None
 
 
 class _Description(ctypes.Structure):

@@ -1,14 +1,16 @@
 """How much memory generated code works in, with every size at its bound."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 from tfkiln.analysis.bounds import Bounds
 from tfkiln.backends.native.bufferize.memory import stored_bytes
 from tfkiln.backends.native.export.blockers import library_blockers
 from tfkiln.backends.native.export.contents import compile_module
+from tfkiln.backends.native.stages import partition_for_native
 from tfkiln.errors import BlockedError
 from tfkiln.ir import Function, Module, Signature
-from tfkiln.ir.cloning import clone_module
+from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.passes.randomness import seed_randomness
 
 
@@ -23,8 +25,21 @@ def workspace_bytes(module: Module, given: Mapping[str, int]) -> int:
     return contents.fixed_bytes + contents.capacities[0]
 
 
-def arena_bytes(function: Function, inputs: Sequence[str], given: Mapping[str, int], threads: int) -> int:
-    """Of a function that runs in this process. `inputs` name its first arguments."""
+def arena_bytes(module: Module, given: Mapping[str, int], threads: int | None) -> int:
+    """Of a model that runs in this process. Each cluster of each signature has an arena."""
+    total = 0
+    for signature in module.signatures.values():
+        function = clone_function(module.functions[signature.function])
+        seed_randomness(function)
+        bounds = {**Bounds(function, signature.inputs, given).sizes, **given}
+        for cluster in partition_for_native(function).clusters:
+            inputs = signature.inputs if cluster is function else ()
+            total += _cluster_bytes(cluster, inputs, bounds, threads or os.cpu_count() or 1)
+    return total
+
+
+def _cluster_bytes(function: Function, inputs: Sequence[str], given: Mapping[str, int], threads: int) -> int:
+    """`inputs` name the function's first arguments."""
     names = (*inputs, *(f"argument {place}" for place in range(len(inputs), len(function.arguments))))
     signature = Signature(function.name, names, tuple(f"result {place}" for place in range(len(function.results))))
     bounds = Bounds(function, names, given)

@@ -13,13 +13,13 @@ from tfkiln.core import definition_of
 from tfkiln.core.activations import ACTIVATIONS
 from tfkiln.ir import Function, Op, Value
 from tfkiln.passes.legalise import legalise
+from tfkiln.passes.partition import Capabilities, Partition, partition_around_host_calls
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 
-def compiles_whole(function: Function) -> bool:
-    ops = [op for op in function.walk() if op is not function.body.terminator]
-    return _are_plain([*function.arguments, *function.results]) and all(map(accepts_alone, ops))
+def partition_for_native(function: Function) -> Partition:
+    return partition_around_host_calls(function, Capabilities("native", accepts_alone, is_reentrant=True))
 
 
 def _are_plain(values: Sequence[Value]) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from tfkiln.backends.tensorflow.nodes import Library, Names, Nodes, legal_name
 from tfkiln.backends.tensorflow.raising import raise_module
 from tfkiln.errors import Error, UnsupportedError
-from tfkiln.files import staged
-from tfkiln.formats.graph_ends import GraphEnds
+from tfkiln.files import same_format, staged
+from tfkiln.formats.graph_ends import ENDS_PREFIX, GraphEnds
 from tfkiln.formats.protos import LARGEST_FILE_BYTES, message_class
 from tfkiln.ir import Array, DType, Module, PartialShape, Signature, TensorType
 from tfkiln.ir.attributes import attribute_key
@@ -132,7 +132,8 @@ def write_graph_def(module: Module, path: Path, strip_debug_info: bool = False) 
         saved = {name: variable.load for name, variable in module.variables.items() if variable.load}
         graph.add_initializer(init, [graph.assign(name, graph.constant(name, load())) for name, load in saved.items()])
     GraphEnds(inputs, outputs, [init] if has_state else []).add_to(proto, graph.names("ends"))
-    with staged(path) as draft:
+    suffixes = [] if path.stem == "saved_model" else [".pb", ".pbtxt"]  # That name is most likely a SavedModel's.
+    with staged(path, same_format(suffixes, ENDS_PREFIX.encode())) as draft:
         draft.write_bytes(_as_text(proto) if path.suffix == ".pbtxt" else serialised(proto))
 
 

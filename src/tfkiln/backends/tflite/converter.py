@@ -22,9 +22,9 @@ from tfkiln.backends.tflite.blockers import blockers_in
 from tfkiln.backends.tflite.examples import example_sizes
 from tfkiln.backends.tflite.isolation import isolate_regions
 from tfkiln.backends.tflite.lowering import LOWERINGS, lower
-from tfkiln.backends.tflite.options import Options
 from tfkiln.backends.tflite.ranks import enforce_assumed_ranks
 from tfkiln.backends.tflite.tables import convert_tables
+from tfkiln.backends.tflite.target import TFLite
 from tfkiln.backends.tflite.tf_ops import convert_tf_ops
 from tfkiln.backends.tflite.vocabulary import indices, tfl
 from tfkiln.core import Builder, Tensor, equal
@@ -37,9 +37,9 @@ from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.rewrite.driver import Rules
 
 
-def to_tfl(core_module: Module, options: Options | None = None) -> Module:
+def to_tfl(core_module: Module, options: TFLite | None = None) -> Module:
     """The entry points of a core module as `tfl.*` functions. Raises with every blocker at once."""
-    options, module = options or Options(), _entry_points(core_module)
+    options, module = options or TFLite(), _entry_points(core_module)
     convert_tables(module)
     if options.state == "io":
         state.expose_variables(module)
@@ -98,7 +98,7 @@ def _drop(function: Function, *names: str) -> None:
             op.erase()
 
 
-def _select_kernels(function: Function, options: Options) -> None:
+def _select_kernels(function: Function, options: TFLite) -> None:
     if not options.checks:
         _drop(function, "core.check", "core.require")
     lstm.fuse_lstms(function, options.fuse_lstm)

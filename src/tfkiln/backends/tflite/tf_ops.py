@@ -8,7 +8,7 @@ import numpy as np
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import MOVABLE
 from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK
-from tfkiln.backends.tflite.options import Options
+from tfkiln.backends.tflite.target import TFLite
 from tfkiln.backends.tflite.vocabulary import UNFUSED, indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import DType, Function, Module, Op, PartialShape, TensorType
@@ -49,7 +49,7 @@ def _truth(b: Builder, x: Tensor) -> Tensor:
     return core.reduce(flat.astype(BOOL) | (tfl("rank", indices(), x) > 0), "any")
 
 
-def convert_tf_ops(function: Function, module: Module, options: Options) -> None:
+def convert_tf_ops(function: Function, module: Module, options: TFLite) -> None:
     for op in function.walk():
         if not op.name.startswith("tf.") or op.regions or any(functions_named(op)):
             continue

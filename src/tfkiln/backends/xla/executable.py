@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-from tfkiln.backends.host_calls import HOST_CALL
-from tfkiln.backends.reference import Interpreter, Kernel
+from tfkiln.backends.reference.interpreter import Interpreter, Kernel
 from tfkiln.backends.xla import capacities, client
 from tfkiln.backends.xla.cpu_forms import multiplies_batches_in_a_loop
 from tfkiln.backends.xla.emitter import function_lines
@@ -16,6 +15,7 @@ from tfkiln.backends.xla.status import checks_to_status
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, Function, Op, Role, Shape
 from tfkiln.ir.cloning import clone_function
+from tfkiln.passes.partition.host_calls import HOST_CALL
 from tfkiln.tf.emitter import types_of
 
 Call: TypeAlias = Callable[..., Sequence[Array]]

@@ -14,7 +14,7 @@ from tfkiln.core import Builder
 from tfkiln.core.definitions import define
 from tfkiln.core.failures import fill_in
 from tfkiln.errors import BlockedError, Blocker, import_extra
-from tfkiln.files import staged
+from tfkiln.files import same_format, staged
 from tfkiln.ir import Block, Function, Module, Region, Shape, Signature, TensorType
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.text.spelling import quote
@@ -33,7 +33,7 @@ def write_stablehlo(
     if blockers := [blocker for _, entry in entries.values() for blocker in _host_blockers(module, entry)]:
         raise BlockedError(_GOAL, blockers)
     lines = _module_lines(module, entries, max((bounds or {}).values(), default=None))
-    with staged(path) as draft:
+    with staged(path, same_format([".stablehlo", ".mlir"], b"jax.")) as draft:
         if bytecode:
             draft.write_bytes(_portable_bytecode("".join(lines)))
         else:

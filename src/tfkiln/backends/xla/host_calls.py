@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tfkiln.backends.host_calls import HOST_CALL
-from tfkiln.backends.reference import Kernel
+from tfkiln.backends.reference.interpreter import Kernel
 from tfkiln.errors import Error
 from tfkiln.ir import Array, Function, Op
+from tfkiln.passes.partition.host_calls import HOST_CALL
 
 
 class _Journal:

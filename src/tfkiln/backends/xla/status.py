@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from tfkiln import core
-from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Block, Function, Op, Role, Value
 from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dtypes import I32
 from tfkiln.passes.loops import carried_values
+from tfkiln.passes.partition.host_calls import HOST_CALL
 from tfkiln.passes.simplify.forwarding import forward_invariants
 
 _CHECKS = ("core.check", "core.require", HOST_CALL)

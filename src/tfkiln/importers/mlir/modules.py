@@ -11,7 +11,7 @@ from tfkiln.cache_folders import CacheFolder
 from tfkiln.errors import Error, InvalidError, UnsupportedError, did_you_mean
 from tfkiln.importers.mlir.executor import functionalise_graphs
 from tfkiln.importers.mlir.signatures import find_signatures
-from tfkiln.ir import BareType, Function, Module, Op, Role, TensorType, Value
+from tfkiln.ir import BareType, Function, Module, Op, Role, Stage, TensorType, Value
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import BOOL
 from tfkiln.ir.specs import OPAQUE
@@ -64,6 +64,8 @@ def as_model(module: Module, path: Path, signature: str | None = None) -> Module
         find_signatures(module, path.parent)
     module.attrs.pop(GLOBALS, None)
     _select(module, path, signature)
+    if any(op.name.startswith("core.") for op in module.walk()):  # The text does not name its stage.
+        module.stage = Stage.CORE
     _define_core_ops(module)
     check_structure(module)
     for function in list(module.functions.values()):

@@ -26,6 +26,7 @@ def import_tensorflow(
     tags: Sequence[str] | None,
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
+    with_gradients: bool,
 ) -> Module:
     message = _read(path)
     graph_def = checkpoint = assets = None
@@ -44,6 +45,7 @@ def import_tensorflow(
         signature=signature,
         inputs=inputs,
         outputs=outputs,
+        with_gradients=with_gradients,
     )
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +41,11 @@ def import_meta_graph(
     constants = {tensor: np.array(os.fsencode(path), object) for tensor, path in paths.items()}
     translator = Translator(graph_def, constants)
     module = Module(assets=list(dict.fromkeys(paths.values())))
+    with_gradients = with_gradients and bool(graph_def.library.registered_gradients or graph_def.library.gradient)
     if with_gradients:
         from tfkiln.importers.tensorflow.custom_gradients import CustomGradients
 
         gradients = CustomGradients(translator, graph_def.library, meta_graph.object_graph_def)
-    elif graph_def.library.registered_gradients or graph_def.library.gradient:
-        files = partial(import_meta_graph, graph_def, meta_graph, checkpoint=checkpoint, assets=assets)
-        module.differentiable = partial(files, signature=signature, inputs=inputs, outputs=outputs, with_gradients=True)
     ends = GraphEnds.of(graph_def)
     if not inputs and not outputs:
         inputs, outputs = ends.inputs, ends.outputs

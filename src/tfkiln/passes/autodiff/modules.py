@@ -64,8 +64,6 @@ def differentiate(
         functions=module.functions | {function.name: function},
         signatures={signature: replace(entry, inputs=inputs, outputs=names)},
         refused={},
-        differentiable=None,
-        checkpointed=None,
     )
     remove_dead_functions(differentiated)
     return differentiated

@@ -1,5 +1,6 @@
 """What host ops can reach beyond their operands."""
 
+import io
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -17,6 +18,15 @@ class Files:
 
     def __init__(self, roots: Iterable[str | Path]) -> None:
         self._roots = [Path(root).resolve() for root in roots]
+        self._held: dict[str, bytes] = {}
+
+    def hold(self, assets: Iterable[Path]) -> None:
+        """Read these now, so that a running model does not follow them. One that is missing fails when it is used."""
+        for asset in assets:
+            for file in (asset, *asset.rglob("*")):
+                if file.is_file() and any(file.resolve().is_relative_to(root) for root in self._roots):
+                    with self.open(os.fsencode(file)) as opened:
+                        self._held[os.path.normpath(file)] = opened.read()
 
     def permitted(self, name: bytes) -> Path:
         path = Path(os.path.realpath(os.fsdecode(name)))
@@ -28,6 +38,8 @@ class Files:
         return path
 
     def open(self, name: bytes) -> BinaryIO:
+        if (held := self._held.get(os.path.normpath(os.fsdecode(name)))) is not None:
+            return io.BytesIO(held)
         path = self.permitted(name)
         try:
             return path.open("rb")
@@ -41,6 +53,7 @@ class Environment:
     def __init__(self, module: Module, allow_read: Iterable[str | Path] = ()) -> None:
         self.module = module
         self.files = Files([*module.assets, *allow_read])
+        self.files.hold(module.assets)
         self._resources: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 

@@ -78,7 +78,7 @@ def legalize_to_stablehlo(module: Module) -> str:
     Differs: the result is StableHLO and not MHLO, calls are inlined, the ops are optimised on the way, and an op that
     cannot be compiled is an error.
     """
-    from tfkiln.backends.xla import write_stablehlo
+    from tfkiln.backends.xla.export import write_stablehlo
 
     with tempfile.TemporaryDirectory() as folder:
         write_stablehlo(_in_core(module), path := Path(folder, "module.mlir"))

@@ -9,7 +9,7 @@ Slots waste room where sizes differ, so under a memory budget the buffers of fix
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tfkiln.analysis.memory import ORDERED
+from tfkiln.analysis.memory import BUDGETED
 from tfkiln.backends.native import vocabulary
 from tfkiln.core import with_dim
 from tfkiln.ir import Dim, Function, Op, Role, Shape, Value
@@ -44,7 +44,7 @@ class MemoryPlan:
         for op in everything:
             self._keep_alive(op)
         buffers = list(dict.fromkeys(self.buffers.values()))
-        self.packed_bytes = _pack(list(filter(_can_be_packed, buffers))) if function.attrs.get(ORDERED) else 0
+        self.packed_bytes = _pack(list(filter(_can_be_packed, buffers))) if function.attrs.get(BUDGETED) else 0
         self.slot_count = _share_slots(buffers)
 
     def _place(self, op: Op) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.backends.native import vocabulary
 from tfkiln.backends.native.bufferize.memory import FIRST_SLOT, MemoryPlan
 from tfkiln.backends.native.codegen.elements import c_type
@@ -14,6 +13,7 @@ from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.select import KERNEL
 from tfkiln.ir import Block, Function, Op, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
+from tfkiln.passes.partition.host_calls import HOST_CALL
 
 _AT_HAND = ("kiln_slot *const slots = context->slots;", "const void *const *const constants = context->constants;")
 

@@ -3,10 +3,10 @@
 A thread then keeps one loop's weights in its cache, and the threads meet once instead of on every turn.
 """
 
-from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.backends.native import vocabulary
 from tfkiln.ir import Block, Function, Op, Region, Role, Value
 from tfkiln.ir.dependencies import symbols_used, values_used
+from tfkiln.passes.partition.host_calls import HOST_CALL
 
 _LARGEST_FOR_ONE_THREAD = 1 << 20
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tfkiln.errors import Error
-from tfkiln.files import staged
+from tfkiln.files import same_format, staged
 from tfkiln.ir import Block, Module, Op
 from tfkiln.ir.cloning import clone_module
 from tfkiln.ir.text import write_module
@@ -11,13 +11,9 @@ from tfkiln.ir.text.literals import GLOBALS
 from tfkiln.tf.assets import relocate_assets, short_names
 from tfkiln.tf.mlir_text import VERSION, VERSION_KEY, encode_attributes, tensorflow_style
 
-_STAGES = ("tf", "core", "tfl")
-
 
 def write_mlir(module: Module, path: Path, stage: str = "core", strip_debug_info: bool = False) -> None:
     """`module` is in the tf stage if `stage` says so, else in core."""
-    if stage not in _STAGES:
-        raise Error(f"there is no stage {stage!r}. Choose from {', '.join(_STAGES)}.")
     if stage == "tfl":
         from tfkiln.backends.tflite.text import tfl_stage
 
@@ -27,7 +23,10 @@ def write_mlir(module: Module, path: Path, stage: str = "core", strip_debug_info
     module.attrs[VERSION_KEY] = VERSION
     encode_attributes(module)
     _embed_assets(module)
-    with staged(path) as draft, draft.open("w", encoding="ascii", newline="\n") as file:
+    with (
+        staged(path, same_format([".mlir"], VERSION_KEY.encode())) as draft,
+        draft.open("w", encoding="ascii", newline="\n") as file,
+    ):
         write_module(module, file.write, tensorflow_style(locations=not strip_debug_info))
 
 

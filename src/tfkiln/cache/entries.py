@@ -1,29 +1,32 @@
 """Files in the cache of whole models: a checksum, a line of JSON, and arrays of bytes, each padded to stay aligned."""
 
-import contextlib
 import json
 import os
-from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import google_crc32c
 import numpy as np
 
-from tfkiln.errors import Error
-from tfkiln.files import MODEL_CACHE, cache_folder, evict, staged
+from tfkiln.backends.target import Image
+from tfkiln.cache_folders import CacheFolder
 from tfkiln.ir import Array
 
-_CAPACITY = 4 << 30
+MODELS = CacheFolder("models-2", capacity=4 << 30)
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = 4
 
 
-def write_entry(name: str, header: dict[str, Any], arrays: Sequence[Array]) -> None:
-    """A full or read-only cache only costs the next start its speed."""
-    pieces = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
-    line, checksum = f"{json.dumps([header, [len(piece) for piece in pieces]])}\n", 0
-    with contextlib.suppress(Error, OSError):
-        with staged(cache_folder(MODEL_CACHE) / name) as draft, draft.open("wb") as file:
+def has_entry(key: str) -> bool:
+    return MODELS.find(key) is not None
+
+
+def write_entry(key: str, image: Image) -> None:
+    pieces = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in image.arrays]
+    line = f"{json.dumps([image.header, [len(piece) for piece in pieces]])}\n"
+
+    def write(path: Path) -> None:
+        checksum = 0
+        with path.open("wb") as file:
             file.write(bytes(_CHECKSUM_BYTES))
             for piece in (np.frombuffer(line.encode(), np.uint8), *pieces):
                 for part in (piece, np.zeros(-(file.tell() + len(piece)) % _ALIGNMENT, np.uint8)):
@@ -31,19 +34,21 @@ def write_entry(name: str, header: dict[str, Any], arrays: Sequence[Array]) -> N
                     file.write(part.data)
             file.seek(0)
             file.write(checksum.to_bytes(_CHECKSUM_BYTES))
-        evict(cache_folder(MODEL_CACHE), _CAPACITY)
+
+    MODELS.store(key, write)
 
 
-def read_entry(name: str) -> tuple[dict[str, Any], list[Array]] | None:
-    """None if it is absent or damaged."""
+def read_entry(key: str) -> Image | None:
+    """None if it is absent or damaged. Its arrays are flat bytes."""
+    path = MODELS.find(key)
+    if path is None:
+        return None
     try:
-        path = cache_folder(MODEL_CACHE) / name
         with path.open("rb") as file:
             checksum, line = int.from_bytes(file.read(_CHECKSUM_BYTES)), file.readline()
             data = _aligned(os.fstat(file.fileno()).st_size)
             file.seek(0)
             file.readinto(data.data)
-        os.utime(path)
     except OSError:
         return None
     if not line or checksum != google_crc32c.extend(0, data[_CHECKSUM_BYTES:]):
@@ -52,7 +57,7 @@ def read_entry(name: str) -> tuple[dict[str, Any], list[Array]] | None:
     for size in sizes:
         end += -end % _ALIGNMENT + size
         arrays.append(data[end - size : end])
-    return header, arrays
+    return Image(header, arrays)
 
 
 def _aligned(size: int) -> Array:

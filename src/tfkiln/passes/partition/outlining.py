@@ -11,8 +11,8 @@ from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
 from tfkiln.ir.dims import symbol
 from tfkiln.ir.dtypes import BOOL
 from tfkiln.ir.specs import register_spec
-from tfkiln.runtime.partition.placement import Side, Target, obstacle, place
-from tfkiln.runtime.partition.stages import assign_stages
+from tfkiln.passes.partition.placement import Capabilities, Side, obstacle, place
+from tfkiln.passes.partition.stages import assign_stages
 
 CLUSTER = "runtime.cluster"
 """Calls the function in its attribute `function`."""
@@ -26,8 +26,13 @@ class Partition:
     clusters: list[Function] = field(default_factory=list)
     on_host: dict[Op, str] = field(default_factory=dict)
 
+    @property
+    def host_ops(self) -> frozenset[str]:
+        """TensorFlow's names for them. An op is not listed just because the host compares its operands' sizes."""
+        return frozenset(op.location.kind for op in self.on_host if op.name != "core.require") - {""}
 
-def partition(function: Function, target: Target) -> Partition:
+
+def partition(function: Function, target: Capabilities) -> Partition:
     """Replace the clusters in `function` with `CLUSTER` ops, unless all of it compiles."""
     types = [value.type for value in (*function.arguments, *function.results)]
     has_plain_ends = all(type.dtype.is_numeric and type.dims is not None for type in types)
@@ -39,7 +44,7 @@ def partition(function: Function, target: Target) -> Partition:
 
 
 class Partitioner:
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(self, function: Function, target: Capabilities) -> None:
         self.function, self.target = function, target
         self.found = Partition()
         self.varying: set[str] = set()

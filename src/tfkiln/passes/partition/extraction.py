@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.ir import Block, Function, Op, Role, TensorType, Value
 from tfkiln.ir.dependencies import symbols_used
 from tfkiln.ir.dtypes import I64
-from tfkiln.runtime.callbacks import CALLBACK, HostCall, is_plain
-from tfkiln.runtime.partition.outlining import Partition, Partitioner, partition
-from tfkiln.runtime.partition.placement import Target, is_heavy, obstacle, own_obstacle, touches_buffer
-from tfkiln.runtime.partition.stages import changes_resource
+from tfkiln.passes.partition.host_calls import CALLBACK, HOST_CALL, HostCall, is_plain
+from tfkiln.passes.partition.outlining import Partition, Partitioner, partition
+from tfkiln.passes.partition.placement import Capabilities, is_heavy, obstacle, own_obstacle, touches_buffer
+from tfkiln.passes.partition.stages import changes_resource
 
 
-def partition_around_host_calls(function: Function, target: Target) -> Partition:
+def partition_around_host_calls(function: Function, target: Capabilities) -> Partition:
     extracted: dict[Op, str] = {}
     for op, groups in list(_extractable(function.body, target)):
         for host_op in (host_op for group in groups for host_op in group):
@@ -25,7 +24,7 @@ def partition_around_host_calls(function: Function, target: Target) -> Partition
     return found
 
 
-def _extractable(block: Block, target: Target) -> Iterator[tuple[Op, list[list[Op]]]]:
+def _extractable(block: Block, target: Capabilities) -> Iterator[tuple[Op, list[list[Op]]]]:
     """The outermost loops and branches that can stay compiled, each with the runs of ops that it must call for."""
     for op in block:
         if op.regions and obstacle(op, target):
@@ -36,7 +35,7 @@ def _extractable(block: Block, target: Target) -> Iterator[tuple[Op, list[list[O
                     yield from _extractable(inner, target)
 
 
-def _host_groups(op: Op, target: Target) -> list[list[Op]] | None:
+def _host_groups(op: Op, target: Capabilities) -> list[list[Op]] | None:
     """In the order of the program. None if the host had better run `op` itself."""
     if any(own_obstacle(end, target) for end in (op, *(block.terminator for block in op.blocks))):
         return None
@@ -67,7 +66,7 @@ def _while_sizes_vary(ops: list[Op], for_host: set[Op]) -> set[Op]:
     return found
 
 
-def _can_be_called(op: Op, target: Target) -> bool:
+def _can_be_called(op: Op, target: Capabilities) -> bool:
     """What a call runs is interpreted whole, on copies of its numbers."""
     copies_buffer = touches_buffer(op) and (bool(op.regions) or is_plain(op.operands[0]))
     runs_functions = any("Dataset" in inner.kind or "Iterator" in inner.kind for inner in op.walk())

@@ -6,10 +6,10 @@ clusters form no cycle, and no path through the block could cross fewer edges.
 
 from collections.abc import Mapping
 
-from tfkiln.backends.host_calls import HOST_CALL
 from tfkiln.ir import Op, Role
 from tfkiln.ir.dependencies import symbols_used, values_used
-from tfkiln.runtime.partition.placement import Side
+from tfkiln.passes.partition.host_calls import HOST_CALL
+from tfkiln.passes.partition.placement import Side
 
 _READS_ONLY = ("LookupTableFind", "LookupTableSize", "LookupTableExport", "HashTable", "MutableHashTable")
 

@@ -15,7 +15,7 @@ _HEAVY = ("matmul", "conv", "conv_transpose", "while")
 
 
 @dataclass(frozen=True)
-class Target:
+class Capabilities:
     """`accepts` is asked about each core op on ranked numeric tensors, nested ones too.
 
     A target with `fixed_shapes` compiles again for each new size. One that `is_reentrant` can run a cluster while
@@ -45,7 +45,7 @@ class Placement:
     reason: str = ""
 
 
-def obstacle(op: Op, target: Target) -> str | None:
+def obstacle(op: Op, target: Capabilities) -> str | None:
     """Why `op` cannot be compiled whole."""
     for inner in op.walk():
         if (reason := own_obstacle(inner, target)) is not None:
@@ -53,7 +53,7 @@ def obstacle(op: Op, target: Target) -> str | None:
     return None
 
 
-def place(op: Op, target: Target, varying: set[str], in_loop: bool) -> Placement:
+def place(op: Op, target: Capabilities, varying: set[str], in_loop: bool) -> Placement:
     """`varying` are the sizes that the host has found from data. `in_loop` means in a loop that the host runs."""
     if reason := obstacle(op, target):
         return Placement(Side.HOST, reason)
@@ -77,7 +77,7 @@ def is_heavy(op: Op) -> bool:
     return any(inner.kind in _HEAVY for inner in op.walk())
 
 
-def own_obstacle(op: Op, target: Target) -> str | None:
+def own_obstacle(op: Op, target: Capabilities) -> str | None:
     """As `obstacle`, whatever the regions of `op` hold."""
     types = [value.type for value in (*op.operands, *op.results)]
     if any(type.dtype.kind == "string" for type in types):

@@ -1,0 +1,87 @@
+"""Native code in this process, and C libraries, as targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tfkiln.backends.target import Backend, Call, Executable, Exporter, HostKernels, Image, option
+from tfkiln.errors import Error
+
+if TYPE_CHECKING:
+    from tfkiln.ir import Function, Module
+    from tfkiln.passes.partition import Partition
+    from tfkiln.rewrite.passes import Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Native(Backend):
+    key = "native"
+
+    def __post_init__(self) -> None:
+        if self.replicas != 1:
+            raise Error('only the xla back end has replicas. Compile with backend="xla".')
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        from tfkiln.backends.native.toolchain import find_compiler
+
+        return find_compiler() is not None
+
+    def partition(self, function: Function) -> Partition:
+        from tfkiln.backends.native.stages import partition_for_native
+
+        return partition_for_native(function)
+
+    def compile(self, function: Function, host: HostKernels) -> Executable:
+        from tfkiln.backends.linking import link
+        from tfkiln.backends.native.compiler import build_program
+        from tfkiln.backends.native.executable import load
+
+        found = self.partition(function)
+        programs = {cluster: build_program(cluster) for cluster in found.clusters}
+        call = link(function, found, lambda cluster: load(programs[cluster], self.threads), host)
+        return Executable(call, found.host_ops, programs[function].image() if function in programs else None)
+
+    def image_version(self) -> str | None:
+        from tfkiln.backends.native.toolchain import Toolchain
+
+        return Toolchain().identity if self.is_installed() else None
+
+    def load(self, image: Image) -> Call | None:
+        from tfkiln.backends.native.executable import Program, load
+
+        program = Program.from_image(image)
+        return load(program, self.threads) if program else None
+
+    def footprint(self, module: Module) -> int:
+        from tfkiln.backends.native.footprint import arena_bytes
+
+        return arena_bytes(module, self.bounds, self.threads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CLibrary(Exporter):
+    key = "c"
+    needs_ranks = True
+    has_int8_io = True
+
+    name: str | None = option(None, "the prefix of the library's symbols.")
+    static_memory: bool = option(False, "never allocate.")
+    triple: str | None = option(None, "cross-compile, as for aarch64-linux-gnu.")
+
+    def tf_passes(self) -> list[Pass]:
+        from tfkiln.tf.passes.ranks import assume_vectors
+
+        return [assume_vectors]
+
+    def write(self, module: Module, path: Path) -> None:
+        from tfkiln.backends.native.export.writer import write_library
+
+        write_library(module, path, self.name, self.static_memory, dict(self.bounds), self.triple)
+
+    def footprint(self, module: Module) -> int:
+        from tfkiln.backends.native.footprint import workspace_bytes
+
+        return workspace_bytes(module, self.bounds)

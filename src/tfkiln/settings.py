@@ -1,0 +1,32 @@
+"""What a user may ask of any target: to quantise the model, and to fit it in a memory budget."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tfkiln.errors import Error, check_choice
+from tfkiln.passes.quantize import WEIGHT_BITS
+
+Feed: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    quantize: str | None = None
+    calibration: Sequence[Feed] = ()
+    integer_only: bool = False
+    io_type: str = "float32"
+    memory_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantize:
+            check_choice("quantisation", self.quantize, list(WEIGHT_BITS))
+        check_choice("type of inputs and outputs", self.io_type, ["float32", "int8"])
+        if self.quantize != "int8" and (self.integer_only or self.io_type == "int8"):
+            raise Error("--integer-only and --io-type are for int8 activations. Use --quantize int8.")
+        if self.quantize not in ("int8", "int4-weights") and self.calibration:
+            raise Error("nothing here would use --calibration. Leave it out, or use --quantize int8 or int4-weights.")
+
+    @property
+    def changes_core(self) -> bool:
+        return bool(self.quantize) or self.memory_budget is not None
