@@ -112,7 +112,9 @@ def integer_3x3(x, y):
 
 def integer_extremes(x):
     """Sums of the larger tile would not fit 32 bits."""
-    kernel = NarrowWeights(np.full((3, 3, 96, 32), 64, np.int8), np.full((1, 1, 1, 32), 0.01, np.float32), 8)
+    values = np.random.default_rng(0).integers(46, 65, (3, 3, 96, 32), np.int8)
+    values[0, 0, 0] = -1  # Filters of one sign are convolved directly.
+    kernel = NarrowWeights(values, np.full((1, 1, 1, 32), 0.01, np.float32), 8)
     return core.conv(rounded(x), kernel.emit(x.builder), (1, 1), VALID)
 
 
@@ -205,6 +207,7 @@ CASES |= {
     "winograd_ragged": Case(
         lambda x, y: swish(conv(x, (3, 3), 75) + y), [(2, 19, 14, 45), (2, 19, 14, 75)], "winograd"
     ),
+    "winograd_uneven": Case(lambda x: conv(x, (3, 3), 35, padding=((5, 9), (1, 6))), [(1, 22, 23, 20)], "winograd"),
     "winograd_valid": Case(lambda x: conv(x, (3, 3), 32, padding=VALID), [(1, 43, 41, 32)], "winograd"),
     "bottleneck_short": Case(lambda x: bottleneck(x, 100, 12), [(1, 7, 7, 20)], "separable dense"),
     "depthwise_alone": Case(lambda x: swish(depthwise(x, (3, 3))), [(1, 70, 45, 21)], "separable"),

@@ -6,6 +6,7 @@ from functools import partial
 from tfkiln.backends.tflite import (
     chunking,
     complex_numbers,
+    exact_forms,
     fused_operators,
     growth,
     in_place,
@@ -102,7 +103,7 @@ def _select_kernels(function: Function, options: TFLite) -> None:
     if not options.checks:
         _drop(function, "core.check", "core.require")
     lstm.fuse_lstms(function, options.fuse_lstm)
-    simplifying = Rules(complex_numbers.rules, narrow_weights.rules, quotients.rules, unsigned.rules)
+    simplifying = Rules(complex_numbers.rules, exact_forms.rules, narrow_weights.rules, quotients.rules, unsigned.rules)
     simplifying.on(*DEFINITIONS.keys() - {"core.constant"})(_make_empty)
     simplifying.on(*DEFINITIONS.keys() - {"core.widen_weights"})(_expand)
     simplifying.apply(function)

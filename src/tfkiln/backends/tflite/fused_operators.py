@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tfkiln.analysis import regrouping
 from tfkiln.backends.tflite.vocabulary import tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op, Value
@@ -54,6 +55,9 @@ def fuse_bias(b: Builder, op: Op) -> Tensor | None:
     channels, bias = x.shape[-1], layer.operands[BIAS_OPERAND[layer.name]]
     old = 0 if bias.producer("tfl.no_value") else bias.constant
     if old is None or not isinstance(channels, int) or any(size != 1 for size in addend.shape[:-1]):
+        return None
+    # XNNPACK starts each sum from its bias.
+    if not regrouping.may_move_terms(layer.operands[1], op.result, np.asarray(old), addend.constant):
         return None
     total = np.zeros(channels, np.float32) + old + addend.constant.ravel()
     layer.replace_operand(bias, Builder(b.function, before=layer).emit("constant", value=total).value)

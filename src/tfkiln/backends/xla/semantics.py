@@ -5,10 +5,11 @@ from functools import reduce
 import numpy as np
 
 from tfkiln import core
+from tfkiln.analysis.regrouping import last_bit_shows, may_merge_constants
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.definitions import define, same_type
 from tfkiln.core.reductions import identity_of
-from tfkiln.ir import Op, TensorType, Value
+from tfkiln.ir import Op, TensorType
 from tfkiln.ir.dims import max_dim, provably_le
 from tfkiln.ir.dtypes import BF16, F16, F32, I32, I64, U64
 from tfkiln.rewrite.driver import Rules
@@ -19,9 +20,6 @@ UNORDERED_SCATTER = Rules()
 
 define("barrier", same_type)  # XLA's simplifier cannot see through it.
 define("largest", lambda x, k: TensorType(I32, (*x.shape[:-1], k)))  # The positions of XLA's top-k.
-
-_STEPS = ("floor", "ceil", "round", "cast", "equal", "not_equal", "less", "less_equal")
-_ON_THE_WAY = ("add", "sub", "mul", "min", "max", "reshape", "broadcast")
 
 
 def _again(b: Builder, op: Op, *operands: Tensor) -> Tensor:
@@ -64,7 +62,7 @@ def wrap_narrow_integers(b: Builder, op: Op) -> Tensor | None:
 def divide_exactly_before_a_step(b: Builder, op: Op) -> Tensor | None:
     """XLA multiplies by the reciprocal of a constant or broadcast divisor, and floor(41 * (1 / 41)) is 0."""
     x, y = b.operands(op)
-    if y.producer("barrier") or not _reaches_step(op.result):
+    if y.producer("barrier") or not last_bit_shows(op.result):
         return None
     return x / b.emit("barrier", core.broadcast_to(y, op.result.type.shape))
 
@@ -73,17 +71,19 @@ def divide_exactly_before_a_step(b: Builder, op: Op) -> Tensor | None:
 def round_product_before_a_step(b: Builder, op: Op) -> Tensor | None:
     """XLA may compute p = a * b + c twice, once with a fused multiply-add. Then floor(p) and p - floor(p) disagree."""
     is_added = any(user.kind in ("add", "sub") for user in op.result.users)
-    return b.emit("barrier", _again(b, op, *b.operands(op))) if is_added and _reaches_step(op.result) else None
+    return b.emit("barrier", _again(b, op, *b.operands(op))) if is_added and last_bit_shows(op.result) else None
 
 
-def _reaches_step(value: Value, depth: int = 4) -> bool:
-    """Whether the last bit of a float could soon decide a rounding or a comparison."""
-    for user in value.users if value.type.dtype.is_float else ():
-        if user.kind in _STEPS and not (user.kind == "cast" and user.result.type.dtype.is_float):
-            return True
-        if depth and user.kind in _ON_THE_WAY and _reaches_step(user.result, depth - 1):
-            return True
-    return False
+@ALWAYS.on("add", "sub", "mul", "div")
+def keep_constants_apart(b: Builder, op: Op) -> Tensor | None:
+    """XLA makes x + (c + d) of (x + c) + d, and does the same with products, so (x + big) - big would be x."""
+    x, y = b.operands(op)
+    inner = x.producer("add", "sub") if op.kind in ("add", "sub") else x.producer("mul", "div")
+    if inner is None or not x.dtype.is_float or y.constant is None:
+        return None
+    if all(operand.constant is None for operand in inner.operands) or may_merge_constants(inner, op):
+        return None
+    return _again(b, op, b.emit("barrier", x), y)
 
 
 @ALWAYS.on("reduce", "cumulative")

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from tfkiln import core
+from tfkiln.analysis import regrouping
 from tfkiln.analysis.loops import CountedLoop, counted_loop, is_defined_outside
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op, Value
@@ -55,7 +56,10 @@ def lift_bias(b: Builder, op: Op) -> Tensor | None:
     inner = total.producer("core.add")
     for row, rest in itertools.permutations(inner.operands) if inner else [(total, None)]:
         found = _sequence_behind(row, op) if row.sole_user and row.type == total.type else None
-        if found and found[1].producer("core.matmul") and found[1].sole_user:
+        projection = found and found[1].sole_user and found[1].producer("core.matmul")
+        if not found or not projection:
+            continue
+        if rest is None or regrouping.may_move_terms(projection.operands[1], op.result, bias.constant):
             loop, sequence, index = found
             outside = Builder(b.function, loop.loop)
             outside.location = op.location

@@ -1,9 +1,10 @@
-"""Folding and algebraic identities. None changes how a result is rounded, but for small integer powers."""
+"""Folding and algebraic identities. None changes how a result is rounded, but for a cube."""
 
 import math
 from typing import Any
 
 from tfkiln import core
+from tfkiln.analysis.regrouping import last_bit_shows
 from tfkiln.core import Builder, Tensor, folding
 from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.ir import Op
@@ -103,7 +104,9 @@ def divide_by_multiplying(b: Builder, op: Op) -> Tensor | None:
 def multiply_out(b: Builder, op: Op) -> Tensor | None:
     """x ** 3 -> x * x * x"""
     x, y = b.operands(op)
-    return like_result(x * x if y.splat == 2 else x * x * x, op) if y.splat in (2, 3) else None
+    if y.splat == 2:
+        return like_result(x * x, op)
+    return like_result(x * x * x, op) if y.splat == 3 and not last_bit_shows(op.result) else None
 
 
 @rules.on("select")

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tfkiln import core
+from tfkiln.analysis.regrouping import last_bit_shows
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op, Value
 from tfkiln.ir.dtypes import F32
@@ -86,6 +87,7 @@ def fuse_gelu(b: Builder, op: Op) -> Tensor | None:
                     x.type == op.result.type
                     and _equals(gate.operands[0], names, argument)
                     and _equals(op.result, names, whole)
+                    and not last_bit_shows(op.result)
                 ):
                     return core.gelu(b.wrap(x), approximate=gate.kind == "tanh")
     return None
@@ -142,7 +144,7 @@ def fuse_normalize(b: Builder, op: Op) -> Tensor | None:
             found = _multiplied_out(op.result, {x: "x", mean: "m", inverse: "r"})
             if not found or found.keys() - {""} != {"rx", "mr"} or x.type != op.result.type:
                 return None
-            if not np.array_equal(found["rx"], -found["mr"]):
+            if not np.array_equal(found["rx"], -found["mr"]) or last_bit_shows(op.result):
                 return None
             return reshaped(core.normalize(b.wrap(x), epsilon) * found["rx"] + found.get("", 0), x.type.shape)
     return None

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from tfkiln.analysis import regrouping
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.activations import ACTIVATIONS
 from tfkiln.ir import Array, Op, Value
@@ -39,16 +40,9 @@ def _layer(value: Value) -> tuple[Op, Array | None] | None:
     return (product, bias) if product and value.sole_user and product.operands[1].constant is not None else None
 
 
-def _rescaled(weights: Value, scale: Array) -> Array | None:
-    """Constant `weights` times `scale`, unless they are too many to copy or one of them would overflow."""
-    if weights.constant is None or weights.constant.size > _LARGEST_RESCALED:
-        return None
-    try:
-        with np.errstate(over="raise"):
-            rescaled: Array = weights.constant * scale
-    except FloatingPointError:
-        return None
-    return rescaled
+def _can_rescale(weights: Value, scale: Array, result: Value) -> bool:
+    array = weights.constant
+    return array is not None and array.size <= _LARGEST_RESCALED and regrouping.may_fold_scale(array, scale, result)
 
 
 @rules.on("mul", "div")
@@ -59,13 +53,15 @@ def fold_scale(b: Builder, op: Op) -> Tensor | None:
         return None
     product, bias = layer
     x, weights = b.operands(product)
-    scale = 1 / scale if op.kind == "div" else scale
-    rescaled = _rescaled(weights.value, scale[..., None] if product.attrs.get("transpose_y") else scale)
-    if rescaled is None:
+    by_column = scale[..., None] if product.attrs.get("transpose_y") else scale
+    if not _can_rescale(weights.value, 1 / by_column if op.kind == "div" else by_column, op.result):
         return None
+    if bias is not None and not regrouping.may_move_terms(weights.value, op.result, bias):
+        return None
+    apply = np.divide if op.kind == "div" else np.multiply
     b.location = product.location
-    result = b.emit(product.kind, x, b.constant(rescaled), **product.attrs)
-    return result if bias is None else result + bias * scale
+    result = b.emit(product.kind, x, b.constant(apply(np.asarray(weights.constant), by_column)), **product.attrs)
+    return result if bias is None else result + apply(bias, scale)
 
 
 @rules.on("conv", "matmul")
@@ -75,9 +71,9 @@ def fold_input_scale(b: Builder, op: Op) -> Tensor | None:
     if scaling is None or not scaling.result.sole_user or not weights.sole_user:
         return None
     scale = _per_channel(scaling.operands[1], scaling.operands[0])
-    if scale is None or scale.ndim or not 1e-6 < abs(scale) < 1e6 or (rescaled := _rescaled(weights, scale)) is None:
+    if scale is None or scale.ndim or not _can_rescale(weights, scale, op.result):
         return None
-    return b.emit(op.kind, b.wrap(scaling.operands[0]), b.constant(rescaled), **op.attrs)
+    return b.emit(op.kind, b.wrap(scaling.operands[0]), b.constant(np.asarray(weights.constant) * scale), **op.attrs)
 
 
 @rules.on("add")
@@ -89,6 +85,8 @@ def merge_biases(b: Builder, op: Op) -> Tensor | None:
     product, bias = layer
     if bias is None:
         return b.wrap(product.result) + more if len(op.operands[1].type.shape) > 1 else None
+    if not regrouping.may_move_terms(product.operands[1], op.result, bias, more):
+        return None
     return b.wrap(product.result) + (bias + more)
 
 

@@ -15,7 +15,7 @@ enum { QUERY_PANELS = 16, KEY_BLOCK = 128, FEW_QUERIES = 3 };
 #define LOWEST_PEAK (-__FLT_MAX__)
 
 typedef struct {
-    const float *q, *k, *v, *new_k, *new_v, *gain, *mask;
+    const float *q, *k, *v, *new_k, *new_v, *steps[KILN_MOST_SCORE_STEPS];
     float *y;
 } one_head;
 
@@ -44,8 +44,6 @@ static key_block keys_from(const kiln_attention_layer *layer, const one_head *he
 
 static void attend_one_query(const kiln_attention_layer *layer, const one_head *head, ptrdiff_t query) {
     const float *q = head->q + query * layer->q.row;
-    const float *gain = head->gain ? head->gain + query * layer->gain.row : NULL;
-    const float *mask = head->mask ? head->mask + query * layer->mask.row : NULL;
     float *y = head->y + query * layer->y.row;
     float scores[KEY_BLOCK], peak = LOWEST_PEAK, total = 0;
     memset(y, 0, layer->value_size * sizeof(float));
@@ -57,8 +55,16 @@ static void attend_one_query(const kiln_attention_layer *layer, const one_head *
                 __builtin_prefetch(keys.k + (i + 12) * keys.k_row + j);
             for (ptrdiff_t j = 0; j < layer->value_size; j += KILN_PANEL)
                 __builtin_prefetch(keys.v + i * keys.v_row + j, 0, 2);
-            const float score = layer->scale * kiln_dot(q, keys.k + i * keys.k_row, layer->key_size);
-            scores[i] = score * (gain ? gain[keys.first + i] : 1) + (mask ? mask[keys.first + i] : 0);
+            scores[i] = layer->scale * kiln_dot(q, keys.k + i * keys.k_row, layer->key_size);
+        }
+        for (int s = 0; s < layer->step_count; s++) {
+            const kiln_score_step *step = &layer->steps[s];
+            const float *by = head->steps[s] ? head->steps[s] + query * step->by.row + keys.first : NULL;
+            for (ptrdiff_t i = 0; i < count; i += KILN_LANES) {
+                const vfloat score = vload_first(scores + i, count - i, 0);
+                const vfloat other = by ? vload_first(by + i, count - i, 0) : vsplat(step->number);
+                vstore(scores + i, step->multiplies ? score * other : score + other);
+            }
         }
         const float block_peak = kiln_peak(scores, count);
         if (block_peak > peak) {
@@ -92,20 +98,13 @@ static void start_queries(const kiln_attention_layer *layer, const one_head *hea
     }
 }
 
-static void amplify_scores(const float *gain, ptrdiff_t gain_row, ptrdiff_t queries, float *scores, ptrdiff_t keys) {
+/* Multiplies a block of scores by `scale`, takes a step, and leaves in `peak` the larger of it and the new scores. */
+KILN_INLINE void take_score_step(const bool multiplies, const kiln_score_step *step, const float *by, float scale,
+                                 ptrdiff_t queries, float *scores, ptrdiff_t keys, vfloat peak[KILN_PANEL_VECTORS]) {
+    const bool per_query = by && step->by.row;
     _Alignas(KILN_CACHE_LINE) float columns[KEY_BLOCK * KILN_PANEL];
-    kiln_pack_transposed(columns, gain, gain_row, queries, keys);
-    for (ptrdiff_t at = 0; at < keys * KILN_PANEL; at += KILN_LANES)
-        vstore(scores + at, vload(scores + at) * vload(columns + at));
-}
-
-/* Scales and masks a block of scores, and raises `peak` to the largest. */
-static void mask_scores(const kiln_attention_layer *layer, const float *mask, ptrdiff_t queries, float *scores,
-                        ptrdiff_t keys, vfloat peak[KILN_PANEL_VECTORS]) {
-    const bool per_query = mask && layer->mask.row;
-    _Alignas(KILN_CACHE_LINE) float columns[KEY_BLOCK * KILN_PANEL];
-    if (per_query) kiln_pack_transposed(columns, mask, layer->mask.row, queries, keys);
-    const vfloat scale = vsplat(layer->scale);
+    if (per_query) kiln_pack_transposed(columns, by, step->by.row, queries, keys);
+    const float number = step->number;
     vfloat highest[KILN_PANEL_VECTORS];
     KILN_UNROLL
     for (int j = 0; j < KILN_PANEL_VECTORS; j++)
@@ -114,8 +113,9 @@ static void mask_scores(const kiln_attention_layer *layer, const float *mask, pt
         KILN_UNROLL
         for (int j = 0; j < KILN_PANEL_VECTORS; j++) {
             const ptrdiff_t at = key * KILN_PANEL + j * KILN_LANES;
-            const vfloat added = per_query ? vload(columns + at) : vsplat(mask ? mask[key] : 0);
-            const vfloat score = vfma(vload(scores + at), scale, added);
+            const vfloat other = per_query ? vload(columns + at) : vsplat(by ? by[key] : number);
+            const vfloat scaled = vin_register(vload(scores + at) * scale);
+            const vfloat score = multiplies ? scaled * other : scaled + other;
             vstore(scores + at, score);
             highest[j] = vat_least(highest[j], score);
         }
@@ -123,6 +123,21 @@ static void mask_scores(const kiln_attention_layer *layer, const float *mask, pt
     KILN_UNROLL
     for (int j = 0; j < KILN_PANEL_VECTORS; j++)
         peak[j] = highest[j];
+}
+
+/* Scales a block of scores and takes every step. `peak` becomes the largest score so far. */
+static void adjust_scores(const kiln_attention_layer *layer, const one_head *head, const query_panel *panel,
+                          const key_block *keys, float *scores, vfloat peak[KILN_PANEL_VECTORS]) {
+    for (int s = 0; s < kiln_most(layer->step_count, 1); s++) { /* A step that is not there adds zero. */
+        const kiln_score_step *step = &layer->steps[s];
+        const float *by = head->steps[s] ? head->steps[s] + panel->first * step->by.row + keys->first : NULL;
+        const float scale = s == 0 ? layer->scale : 1;
+        memcpy(peak, panel->peak, sizeof panel->peak);
+        if (step->multiplies)
+            take_score_step(true, step, by, scale, panel->count, scores, keys->count, peak);
+        else
+            take_score_step(false, step, by, scale, panel->count, scores, keys->count, peak);
+    }
 }
 
 static void scale_sums(const query_panel *panel, ptrdiff_t value_size, int vector, vfloat factor) {
@@ -169,14 +184,8 @@ static void attend_to_block(const kiln_attention_layer *layer, const one_head *h
         .c = scores,
         .c_row = KILN_PANEL,
     });
-    if (head->gain) {
-        const float *gain = head->gain + panel->first * layer->gain.row + keys->first;
-        amplify_scores(gain, layer->gain.row, panel->count, scores, keys->count);
-    }
     vfloat peak[KILN_PANEL_VECTORS];
-    memcpy(peak, panel->peak, sizeof peak);
-    const float *mask = head->mask ? head->mask + panel->first * layer->mask.row + keys->first : NULL;
-    mask_scores(layer, mask, panel->count, scores, keys->count, peak);
+    adjust_scores(layer, head, panel, keys, scores, peak);
     weigh_scores(panel, layer->value_size, scores, keys->count, peak);
     kiln_multiply_panel(&(kiln_panel_product){
         .rows = layer->value_size,
@@ -223,16 +232,16 @@ static void do_attention_parts(const kiln_thread *thread, const void *job, ptrdi
     const ptrdiff_t parts = parts_per_head(layer), panels = kiln_groups_of(layer->queries, KILN_PANEL);
     for (ptrdiff_t part = begin; part < end; part++) {
         const ptrdiff_t index = part / parts;
-        const one_head head = {
+        one_head head = {
             .q = head_of(layer, &layer->q, index),
             .k = head_of(layer, &layer->k, index),
             .v = head_of(layer, &layer->v, index),
             .new_k = head_of(layer, &layer->new_k, index),
             .new_v = head_of(layer, &layer->new_v, index),
-            .gain = head_of(layer, &layer->gain, index),
-            .mask = head_of(layer, &layer->mask, index),
             .y = (float *)head_of(layer, &layer->y, index),
         };
+        for (int s = 0; s < layer->step_count; s++)
+            head.steps[s] = head_of(layer, &layer->steps[s].by, index);
         if (layer->queries > FEW_QUERIES)
             attend_many_queries(layer, &head, kiln_share(panels, parts, part % parts), thread->scratch);
         else

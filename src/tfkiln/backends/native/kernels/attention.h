@@ -12,7 +12,18 @@ typedef struct {
     ptrdiff_t batch, head, row;
 } kiln_heads;
 
-/* y = softmax(scale q k' * gain + mask) v
+/* Multiplies the scores by something, or adds something to them. */
+typedef struct {
+    bool multiplies;
+    kiln_heads by; /* A row for each query. Its distances may be 0, and its values NULL for `number`. */
+    float number;
+} kiln_score_step;
+
+enum { KILN_MOST_SCORE_STEPS = 6 };
+
+/* y = softmax(steps(scale q k')) v
+ *
+ * The steps are taken in the model's order, since a mask of -1e9 rounds away whatever was added before it.
  *
  * The last `new_keys` keys and values are in tensors of their own, so a decoder's cache is read where it is.
  *
@@ -21,7 +32,8 @@ typedef struct {
     ptrdiff_t batch, heads, queries, keys, new_keys, key_size, value_size;
     float scale;
     kiln_heads q, k, v, new_k, new_v;
-    kiln_heads gain, mask; /* A row for each query. Their distances may be 0, and their values NULL. */
+    int step_count;
+    kiln_score_step steps[KILN_MOST_SCORE_STEPS];
     kiln_heads y;
 } kiln_attention_layer;
 

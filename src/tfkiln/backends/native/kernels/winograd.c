@@ -1,10 +1,13 @@
 #include "winograd.h"
 
-enum { LARGEST_PATCH = 6 };
+enum { LARGEST_PATCH = 6, MOST_TILES = 48 };
 
-/* The one-dimensional transforms, for the points 0, 1, -1 and infinity, and with the larger tile 2 and -2 as well. */
+/* The one-dimensional transforms. The smaller tile has the points 0, 1, -1 and infinity, and the larger 0, a, -a, b, -b
+ * and infinity. Floats lose 2.4 times less with 5/8 and 3/2 than with 1 and 2, which integers need. */
+KILN_INLINE float inner_point(bool rounds) { return rounds ? 1 : 0.625f; }
+KILN_INLINE float outer_point(bool rounds) { return rounds ? 2 : 1.5f; }
 
-KILN_INLINE void transform_input(const int tile, const vfloat d[], vfloat v[]) {
+KILN_INLINE void transform_input(const int tile, const bool rounds, const vfloat d[], vfloat v[]) {
     if (tile == 2) {
         v[0] = d[0] - d[2];
         v[1] = d[1] + d[2];
@@ -12,28 +15,30 @@ KILN_INLINE void transform_input(const int tile, const vfloat d[], vfloat v[]) {
         v[3] = d[3] - d[1];
         return;
     }
-    const vfloat even_1 = d[4] - 4.0f * d[2], odd_1 = d[3] - 4.0f * d[1];
-    const vfloat even_2 = d[4] - d[2], odd_2 = d[3] - d[1];
-    v[0] = 4.0f * (d[0] - d[2]) + even_2;
-    v[1] = even_1 + odd_1;
-    v[2] = even_1 - odd_1;
-    v[3] = even_2 + 2.0f * odd_2;
-    v[4] = even_2 - 2.0f * odd_2;
-    v[5] = (d[5] - d[3]) - 4.0f * odd_2;
+    const float a = inner_point(rounds), b = outer_point(rounds);
+    const vfloat even_a = d[4] - b * b * d[2], odd_a = d[3] - b * b * d[1];
+    const vfloat even_b = d[4] - a * a * d[2], odd_b = d[3] - a * a * d[1];
+    v[0] = even_b - b * b * (d[2] - a * a * d[0]);
+    v[1] = even_a + a * odd_a;
+    v[2] = even_a - a * odd_a;
+    v[3] = even_b + b * odd_b;
+    v[4] = even_b - b * odd_b;
+    v[5] = (d[5] - a * a * d[3]) - b * b * odd_b;
 }
 
-KILN_INLINE void transform_output(const int tile, const vfloat m[], vfloat y[]) {
-    const vfloat even_1 = m[1] + m[2], odd_1 = m[1] - m[2];
+KILN_INLINE void transform_output(const int tile, const bool rounds, const vfloat m[], vfloat y[]) {
+    const vfloat even_a = m[1] + m[2], odd_a = m[1] - m[2];
     if (tile == 2) {
-        y[0] = m[0] + even_1;
-        y[1] = odd_1 + m[3];
+        y[0] = m[0] + even_a;
+        y[1] = odd_a + m[3];
         return;
     }
-    const vfloat even_2 = m[3] + m[4], odd_2 = m[3] - m[4];
-    y[0] = m[0] + even_1 + even_2;
-    y[1] = odd_1 + 2.0f * odd_2;
-    y[2] = even_1 + 4.0f * even_2;
-    y[3] = odd_1 + 8.0f * odd_2 + m[5];
+    const float a = inner_point(rounds), b = outer_point(rounds);
+    const vfloat even_b = m[3] + m[4], odd_b = m[3] - m[4];
+    y[0] = m[0] + even_a + even_b;
+    y[1] = a * odd_a + b * odd_b;
+    y[2] = a * a * even_a + b * b * even_b;
+    y[3] = m[5] + a * a * a * odd_a + b * b * b * odd_b;
 }
 
 /* The top left output pixel of a tile. */
@@ -58,38 +63,73 @@ KILN_INLINE void store_int16(void *to, vfloat whole_numbers) {
     memcpy(to, &narrow, sizeof narrow);
 }
 
-/* Transforms all the channels of one patch. Its places are written `stride` apart. */
-KILN_INLINE void scatter_patch(const int tile, const bool rounds, const kiln_winograd_layer *layer, kiln_pixel corner,
-                               float *to, ptrdiff_t stride) {
-    static const float padding[KILN_LANES];
+/* Where the pixels of a patch are. Those in the padding are NULL. */
+typedef const float *patch[LARGEST_PATCH][LARGEST_PATCH];
+
+KILN_INLINE void find_patch(const kiln_winograd_layer *layer, kiln_pixel corner, patch pixels) {
     const kiln_window *w = layer->window;
-    const kiln_rounding rounding = layer->rounding;
-    const int size = tile + 2;
-    const float *pixels[LARGEST_PATCH][LARGEST_PATCH];
-    for (int i = 0; i < size; i++) {
-        for (int j = 0; j < size; j++) {
+    for (int i = 0; i < layer->tile + 2; i++) {
+        for (int j = 0; j < layer->tile + 2; j++) {
             const ptrdiff_t y = kiln_tap_position(&w->height, corner.y, i),
                             x = kiln_tap_position(&w->width, corner.x, j);
             const bool inside = y >= 0 && y < w->height.in && x >= 0 && x < w->width.in;
             pixels[i][j] = inside ? layer->x + (kiln_input_row(w, corner, 0, i) + x) * w->channels : NULL;
         }
     }
+}
+
+static const float padding[KILN_LANES];
+
+KILN_INLINE vfloat load_channels(const float *pixel, ptrdiff_t channel) {
+    return vload(pixel ? pixel + channel : padding);
+}
+
+/* Whether no part of a patch is so much larger than another that its rounding error would show there. The patch is cut
+ * into squares of 2 x 2 pixels, since each output's window holds a whole one, and their energies are compared. */
+static bool is_even(const kiln_winograd_layer *layer, kiln_pixel corner, patch pixels) {
+    const kiln_window *w = layer->window;
+    float least = __builtin_inff(), total = 0;
+    for (int i = 0; i <= layer->tile; i += 2) {
+        for (int j = 0; j <= layer->tile; j += 2) {
+            vfloat energies = vsplat(0);
+            for (ptrdiff_t next = 0; next < w->channels; next += KILN_LANES) {
+                const ptrdiff_t channel = kiln_least(next, w->channels - KILN_LANES);
+                const vfloat p = load_channels(pixels[i][j], channel), q = load_channels(pixels[i][j + 1], channel);
+                const vfloat r = load_channels(pixels[i + 1][j], channel);
+                const vfloat s = load_channels(pixels[i + 1][j + 1], channel);
+                energies += (p * p + q * q + r * r + s * s) * vload(layer->channel_weights + channel);
+            }
+            const float energy = vsum_lanes(energies);
+            const bool is_needed = corner.y + i - 1 < w->height.out && corner.x + j - 1 < w->width.out;
+            if (is_needed && energy < least) least = energy;
+            total += energy;
+        }
+    }
+    return least > 1e-30f && total < 1e36f && total < 0x1p12f * least;
+}
+
+/* Transforms all the channels of one patch. Its places are written `stride` apart. */
+KILN_INLINE void scatter_patch(const int tile, const bool rounds, const kiln_winograd_layer *layer, patch pixels,
+                               float *to, ptrdiff_t stride) {
+    const kiln_window *w = layer->window;
+    const kiln_rounding rounding = layer->rounding;
+    const int size = tile + 2;
     for (ptrdiff_t next = 0, channels = w->channels; next < channels; next += KILN_LANES) {
         const ptrdiff_t channel = kiln_least(next, channels - KILN_LANES); /* The last vector may overlap. */
         vfloat rows[LARGEST_PATCH][LARGEST_PATCH], line[LARGEST_PATCH], transformed[LARGEST_PATCH];
         for (int i = 0; i < size; i++) {
             KILN_UNROLL
             for (int j = 0; j < size; j++) {
-                line[j] = vload(pixels[i][j] ? pixels[i][j] + channel : padding);
+                line[j] = load_channels(pixels[i][j], channel);
                 if (rounds) line[j] = round_to_steps(rounding, line[j]);
             }
-            transform_input(tile, line, rows[i]);
+            transform_input(tile, rounds, line, rows[i]);
         }
         for (int j = 0; j < size; j++) {
             KILN_UNROLL
             for (int i = 0; i < size; i++)
                 line[i] = rows[i][j];
-            transform_input(tile, line, transformed);
+            transform_input(tile, rounds, line, transformed);
             KILN_UNROLL
             for (int i = 0; i < size; i++) {
                 float *place = to + (i * size + j) * stride;
@@ -100,7 +140,7 @@ KILN_INLINE void scatter_patch(const int tile, const bool rounds, const kiln_win
 }
 
 /* Transforms one panel of one tile's products, whose places are `stride` apart, to pixels. */
-KILN_INLINE void gather_tile(const int tile, const float *from, ptrdiff_t stride, float *pixels) {
+KILN_INLINE void gather_tile(const int tile, const bool rounds, const float *from, ptrdiff_t stride, float *pixels) {
     const int size = tile + 2;
     for (int channel = 0; channel < KILN_PANEL; channel += KILN_LANES) {
         vfloat rows[LARGEST_PATCH][LARGEST_PATCH], line[LARGEST_PATCH], transformed[LARGEST_PATCH];
@@ -108,13 +148,13 @@ KILN_INLINE void gather_tile(const int tile, const float *from, ptrdiff_t stride
             KILN_UNROLL
             for (int j = 0; j < size; j++)
                 line[j] = vload(from + (i * size + j) * stride + channel);
-            transform_output(tile, line, rows[i]);
+            transform_output(tile, rounds, line, rows[i]);
         }
         for (int j = 0; j < tile; j++) {
             KILN_UNROLL
             for (int i = 0; i < size; i++)
                 line[i] = rows[i][j];
-            transform_output(tile, line, transformed);
+            transform_output(tile, rounds, line, transformed);
             KILN_UNROLL
             for (int i = 0; i < tile; i++)
                 vstore(pixels + (i * tile + j) * KILN_PANEL + channel, transformed[i]);
@@ -186,16 +226,44 @@ static void multiply_places(const kiln_winograd_layer *layer, kiln_block_multipl
     }
 }
 
-static void finish_tiles(const kiln_winograd_layer *layer, kiln_range tiles, kiln_range panels, tile_store products) {
+/* The tile as a product of its pixels' patches, which are gathered in `room`. */
+static void convolve_directly(const kiln_winograd_layer *layer, kiln_pixel corner, kiln_range panels, float *room) {
+    const kiln_window *w = layer->window;
+    const ptrdiff_t depth = 9 * w->channels, rows = layer->tile * layer->tile;
+    const kiln_dense_layer dense = {
+        .x = layer->x,
+        .window = w,
+        .groups = 1,
+        .weights = {layer->direct, depth, kiln_round_up(layer->weights.columns, KILN_PANEL), .block = depth,
+                    .panel_bytes = depth * sizeof(float[KILN_PANEL])},
+    };
+    const ptrdiff_t across = kiln_least(layer->tile, w->width.out - corner.x);
+    if (across < layer->tile || corner.y + layer->tile > w->height.out) memset(room, 0, rows * depth * sizeof(float));
+    for (ptrdiff_t i = 0; i < kiln_least(layer->tile, w->height.out - corner.y); i++) {
+        const ptrdiff_t first = (corner.image * w->height.out + corner.y + i) * w->width.out + corner.x;
+        kiln_dense_rows(&dense, 0, (kiln_range){first, first + across}, room + i * layer->tile * depth);
+    }
+    _Alignas(KILN_CACHE_LINE) float pixels[4 * 4 * KILN_PANEL];
+    for (ptrdiff_t panel = panels.begin; panel < panels.end; panel++) {
+        kiln_multiply_block(&(kiln_block_product){
+            &dense.weights, {panel, panel + 1}, rows, room, depth, .c = pixels, .c_row = KILN_PANEL});
+        finish_tile(layer, corner, panel * KILN_PANEL, kiln_columns_in(layer->weights.columns, panel), pixels);
+    }
+}
+
+static void finish_tiles(const kiln_winograd_layer *layer, const kiln_pixel corners[], ptrdiff_t tiles,
+                         kiln_range panels, tile_store products) {
     _Alignas(KILN_CACHE_LINE) float pixels[4 * 4 * KILN_PANEL];
     const float *from = products.values;
-    for (ptrdiff_t index = tiles.begin; index < tiles.end; index++) {
-        const kiln_pixel corner = tile_corner(layer, index);
+    for (ptrdiff_t index = 0; index < tiles; index++) {
+        const kiln_pixel corner = corners[index];
         for (ptrdiff_t panel = panels.begin; panel < panels.end; panel++, from += KILN_PANEL) {
             if (layer->tile == 2)
-                gather_tile(2, from, products.place_stride, pixels);
+                gather_tile(2, false, from, products.place_stride, pixels);
+            else if (layer->direct)
+                gather_tile(4, false, from, products.place_stride, pixels);
             else
-                gather_tile(4, from, products.place_stride, pixels);
+                gather_tile(4, true, from, products.place_stride, pixels);
             const ptrdiff_t count = kiln_columns_in(layer->weights.columns, panel);
             if (count == KILN_PANEL)
                 finish_tile(layer, corner, panel * KILN_PANEL, KILN_PANEL, pixels);
@@ -221,24 +289,35 @@ static void do_winograd_block(const kiln_thread *thread, const void *untyped, pt
 
     const bool rounds = layer->rounding.inverse_scale != 0;
     const tile_store patches = store_tiles_at(thread->scratch, tiles, layer->window->channels / (rounds ? 2 : 1));
+    kiln_pixel even[MOST_TILES], uneven[MOST_TILES];
+    ptrdiff_t evens = 0, unevens = 0;
     for (ptrdiff_t tile = tiles.begin; tile < tiles.end; tile++) {
-        float *to = patches.values + (tile - tiles.begin) * patches.channels;
         const kiln_pixel corner = tile_corner(layer, tile);
+        patch pixels;
+        find_patch(layer, corner, pixels);
+        if (!rounds && !is_even(layer, corner, pixels)) {
+            uneven[unevens++] = corner;
+            continue;
+        }
+        float *to = patches.values + evens * patches.channels;
+        even[evens++] = corner;
         const ptrdiff_t stride = patches.place_stride;
         if (rounds)
-            layer->tile == 2 ? scatter_patch(2, true, layer, corner, to, stride)
-                             : scatter_patch(4, true, layer, corner, to, stride);
+            layer->tile == 2 ? scatter_patch(2, true, layer, pixels, to, stride)
+                             : scatter_patch(4, true, layer, pixels, to, stride);
         else
-            layer->tile == 2 ? scatter_patch(2, false, layer, corner, to, stride)
-                             : scatter_patch(4, false, layer, corner, to, stride);
+            layer->tile == 2 ? scatter_patch(2, false, layer, pixels, to, stride)
+                             : scatter_patch(4, false, layer, pixels, to, stride);
     }
     float *room = patches.values + (layer->tile + 2) * (layer->tile + 2) * patches.place_stride;
-    for (ptrdiff_t first = panels.begin; first < panels.end; first += layer->block_panels) {
+    for (ptrdiff_t first = panels.begin; evens && first < panels.end; first += layer->block_panels) {
         const kiln_range some = {first, kiln_least(first + layer->block_panels, panels.end)};
         const tile_store products = store_tiles_at(room, tiles, (some.end - some.begin) * KILN_PANEL);
-        multiply_places(layer, job->multiply, tiles, some, patches, products);
-        finish_tiles(layer, tiles, some, products);
+        multiply_places(layer, job->multiply, (kiln_range){0, evens}, some, patches, products);
+        finish_tiles(layer, even, evens, some, products);
     }
+    for (ptrdiff_t i = 0; i < unevens; i++)
+        convolve_directly(layer, uneven[i], panels, thread->scratch);
 }
 
 KILN_API void kiln_winograd_with(const kiln_thread *thread, const kiln_winograd_layer *layer,

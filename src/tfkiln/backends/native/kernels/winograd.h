@@ -2,6 +2,9 @@
  *
  * The output is cut into square tiles. Each is computed from a patch of (tile + 2)^2 pixels with one multiplication for
  * each of those, which is 2.25 or 4 times fewer than a direct convolution takes.
+ *
+ * Every pixel of a patch leaves its rounding error in every output of the tile. So a patch whose parts differ much in
+ * size, or that holds a NaN or an infinity, is convolved directly: see `is_even`.
  */
 #ifndef KILN_WINOGRAD_H
 #define KILN_WINOGRAD_H
@@ -12,12 +15,14 @@
  *
  * Scratch: (tile + 2)^2 * (block_tiles * (channels + 16 * block_panels) + 48) floats. */
 typedef struct {
-    int tile; /* 2 or 4. */
-    ptrdiff_t block_tiles, block_panels;
+    int tile;                            /* 2 or 4. */
+    ptrdiff_t block_tiles, block_panels; /* At most 48 tiles. */
     const float *x;
     const kiln_window *window;
-    kiln_weights weights; /* Transformed: a matrix of floats for each place in the patch, one after another. */
-    const float *addend;  /* Laid out like y. Or NULL. */
+    kiln_weights weights;         /* Transformed: a matrix of floats for each place in the patch, one after another. */
+    const float *direct;          /* The same weights, packed as for kiln_dense. NULL for a layer in integers. */
+    const float *channel_weights; /* For each input channel, how much its square counts. */
+    const float *addend;          /* Laid out like y. Or NULL. */
     float *y;
     kiln_rounding rounding; /* All zero for a layer in floats. */
 } kiln_winograd_layer;

@@ -3,13 +3,16 @@
 from dataclasses import dataclass, field
 
 from tfkiln import core
-from tfkiln.backends.native.select.calls import Struct, struct
+from tfkiln.analysis import regrouping
+from tfkiln.backends.native.select.calls import Field, Struct, struct
 from tfkiln.backends.native.select.epilogues import scalar_of
 from tfkiln.backends.native.select.plan import Plan
 from tfkiln.backends.native.select.views import View, view_of
 from tfkiln.core import Tensor
 from tfkiln.ir import Dim, Op, Shape, Value
 from tfkiln.ir.dims import product
+
+_MOST_STEPS = 6
 
 
 def select_matmul(plan: Plan, op: Op) -> None:
@@ -37,21 +40,28 @@ def _describe_stack(value: Value, shape: Shape, transposed: bool) -> Struct:
     return struct(values=view.start, matrix=strides[0], row=row, column=column)
 
 
+@dataclass(frozen=True)
+class _Step:
+    """`kiln_score_step`. `by` is a number, or a tensor that broadcasts to `shape` and is perhaps `negated`."""
+
+    multiplies: bool
+    by: Value | float
+    shape: Shape
+    negated: bool = False
+
+
 @dataclass
 class _Scores:
-    """What goes into a softmax: `scale` and `gain` times a product, or its transpose, plus masks."""
+    """What goes into a softmax: a product, or its transpose, and the steps that are taken from it, in order."""
 
     product: Op | None = None
     transposed: bool = False
-    scale: float = 1.0
-    masks: list[tuple[Value, Shape, float]] = field(default_factory=list)
-    """Each with the shape that it broadcasts to, and its factor."""
-    gain: tuple[Value, Shape] | None = None
+    steps: list[_Step] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
 
 def select_attention(plan: Plan, softmax: Op) -> None:
-    """matmul(softmax(matmul(q, k') * scale * gain + mask), v)"""
+    """matmul(softmax(matmul(q, k') * scale + mask), v), with any few scales and masks"""
     scores, weights, between = _trace_scores(plan, softmax), softmax.result, []
     while (second := plan.next_op(weights)) and second.name == "core.reshape":
         between.append(second)
@@ -76,10 +86,17 @@ def select_attention(plan: Plan, softmax: Op) -> None:
         return
 
     inputs = {"q": q, **_old_and_new(k, v)}
-    if scores.gain:
-        inputs["gain"] = _spread(b.wrap(scores.gain[0]), scores.gain[1], (*q.shape[:-1], keys))
-    if scores.masks:
-        inputs["mask"] = _joined_mask(b, scores, (*q.shape[:-1], keys))
+    steps, scale = scores.steps, 1.0
+    if steps and steps[0].multiplies and isinstance(steps[0].by, float):
+        steps, scale = steps[1:], steps[0].by
+    fields: dict[str, Field] = {}
+    for at, step in enumerate(steps):
+        fields[f"steps[{at}].multiplies"] = int(step.multiplies)
+        if isinstance(step.by, float):
+            fields[f"steps[{at}].number"] = step.by
+        else:
+            by = -b.wrap(step.by) if step.negated else b.wrap(step.by)
+            inputs[f"steps[{at}].by"] = _spread(by, step.shape, (*q.shape[:-1], keys))
     views = {name: view_of(tensor.value, second.block) for name, tensor in inputs.items()}
     sizes = {name: tensor.shape[-2:] for name, tensor in inputs.items()} | {"y": (queries, value_size)}
     after, written = _trace_output(plan, second)
@@ -99,7 +116,9 @@ def select_attention(plan: Plan, softmax: Op) -> None:
         new_keys=sizes["new_k"][0] if "new_k" in sizes else None,
         key_size=key_size,
         value_size=value_size,
-        scale=scores.scale,
+        scale=scale,
+        step_count=len(steps),
+        **fields,
         **described,
         y=y or _describe_dense(second.result, heads, sizes["y"]),
     )
@@ -159,29 +178,20 @@ def _step_back(scores: _Scores, op: Op, inner: Value) -> bool:
         return tuple(op.attrs["axes"]) == (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
     if op.kind == "reshape":
         return not scores.transposed or shape[-2:] == inner.type.shape[-2:]
-    other = op.operands[op.operands[0] is inner]
-    number = scalar_of(other)
-    if op.kind in ("add", "sub"):
-        if number is None or not abs(number * scores.scale) <= 1:  # A softmax is blind to a small shift.
-            scores.masks.append((other, shape, scores.scale if op.kind == "add" else -scores.scale))
-        return not scores.transposed and not scores.gain
-    if number:
-        scores.scale *= number if op.kind == "mul" else 1 / number
-        return True
-    if op.kind == "div" or scores.transposed or scores.gain:
+    left, right = op.operands
+    other = right if left is inner else left
+    number, multiplies = scalar_of(other), op.kind in ("mul", "div")
+    if len(scores.steps) == _MOST_STEPS or (number is None and (scores.transposed or op.kind == "div")):
         return False
-    scores.gain = other, shape
+    if number is None:
+        scores.steps.insert(0, _Step(multiplies, other, shape, negated=op.kind == "sub"))
+    elif op.kind != "div":
+        scores.steps.insert(0, _Step(multiplies, -number if op.kind == "sub" else number, shape))
+    elif regrouping.may_invert(number, op.result):
+        scores.steps.insert(0, _Step(multiplies, 1 / number, shape))
+    else:
+        return False
     return True
-
-
-def _joined_mask(b: core.Builder, scores: _Scores, shape: Shape) -> Tensor:
-    """Masks that broadcast to the same shape are added while they are small."""
-    sums: dict[Shape, Tensor] = {}
-    for value, full, factor in scores.masks:
-        mask = b.wrap(value) if factor == 1 else b.wrap(value) * factor
-        sums[full] = sums[full] + mask if full in sums else mask
-    first, *others = (_spread(mask, full, shape) for full, mask in sums.items())
-    return sum(others, first)
 
 
 def _spread(x: Tensor, full: Shape, shape: Shape) -> Tensor:

@@ -100,7 +100,7 @@ _SOURCES = {
     "kiln_separable": ("separable", "dense", "panel", "weights"),
     "kiln_slide": ("sliding", "panel"),
     "kiln_softmax": ("rows",),
-    "kiln_winograd": ("winograd", "panel", "weights"),
+    "kiln_winograd": ("winograd", "dense", "panel", "weights"),
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tfkiln.analysis import regrouping
 from tfkiln.backends.native.select import packing
 from tfkiln.backends.native.select.best_column import select_best_column
 from tfkiln.backends.native.select.calls import Struct, struct
@@ -110,7 +111,7 @@ def _winograd_tile(layer: Layer) -> int | None:
     channels, outputs = layer.depth // 9, whole_panels(layer.columns)
     if depth != Axis() or any((axis.taps, axis.stride, axis.dilation) != (3, 1, 1) for axis in (height, width)):
         return None
-    if channels < PANEL or not np.isfinite(layer.matrix.values).all():
+    if channels < PANEL:
         return None
 
     def cycles(tile: int | None) -> float:
@@ -123,7 +124,10 @@ def _winograd_tile(layer: Layer) -> int | None:
         reading = room * places * channels * outputs
         return max(computing, reading) + 0.3 * min(computing, reading)
 
-    return min((None, 2, 4), key=cycles)
+    quickest = min((None, 2, 4), key=cycles)
+    if quickest is None or regrouping.noise_shows(layer.result):
+        return None
+    return quickest if regrouping.suits_winograd(layer.matrix.widened().reshape(9, channels, -1)) else None
 
 
 def _select_integer_winograd(plan: Plan, layer: Layer, grid: Grid) -> bool:
@@ -150,6 +154,8 @@ def _call_winograd(plan: Plan, layer: Layer, tile: int, packed: Packed) -> None:
         x=layer.x,
         window=layer.window.describe(),
         weights=layer.describe_weights(plan, packed),
+        direct=None if layer.grid else plan.constant(layer.pack(plan).panels),
+        channel_weights=None if layer.grid else plan.constant(packing.weigh_channels(layer.weights.values)),
         addend=layer.epilogue.addend,
         y=layer.result,
         rounding=_describe_rounding(layer.grid) if layer.grid else None,

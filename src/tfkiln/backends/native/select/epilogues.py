@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tfkiln.analysis import regrouping
 from tfkiln.backends.native.select.calls import Struct, struct
 from tfkiln.backends.native.select.matrices import Matrix
 from tfkiln.backends.native.select.plan import Plan
@@ -37,7 +38,8 @@ class Epilogue:
 
 def follow_epilogue(plan: Plan, start: Value, matrix: Matrix, may_add: bool = True) -> Epilogue:
     epilogue = Epilogue(start)
-    while _take_linear_step(plan, epilogue, matrix, may_add):
+    assert start.op
+    while _take_linear_step(plan, epilogue, start.op.operands[1], matrix, may_add):
         pass
     _take_activation(plan, epilogue)
     # A reshape costs nothing where it is, and a result in its own shape can feed a fused layer.
@@ -74,17 +76,19 @@ def per_column(value: Value | None, like: Value, columns: int) -> Array | None:
     return None
 
 
-def _take_linear_step(plan: Plan, epilogue: Epilogue, matrix: Matrix, may_add: bool) -> bool:
+def _take_linear_step(plan: Plan, epilogue: Epilogue, weights: Value, matrix: Matrix, may_add: bool) -> bool:
     x, op, columns = epilogue.result, plan.next_op(epilogue.result), matrix.values.shape[1]
     if op is None:
         return False
     term = other_operand(op, "core.add", x)
     factors = per_column(other_operand(op, "core.mul", x), x, columns)
     if (bias := per_column(term, x, columns)) is not None:
+        if not regrouping.may_move_terms(weights, op.result, bias):
+            return False
         epilogue.bias = bias if epilogue.bias is None else epilogue.bias + bias
     elif may_add and term and product(term.type.shape) == product(x.type.shape) and not epilogue.addend:
         epilogue.addend = term
-    elif factors is not None and not epilogue.addend and matrix.scaled(epilogue.scale).can_take(factors):
+    elif factors is not None and not epilogue.addend and matrix.scaled(epilogue.scale).can_take(factors, op.result):
         epilogue.scale = factors if epilogue.scale is None else epilogue.scale * factors
         epilogue.bias = None if epilogue.bias is None else epilogue.bias * factors
     elif op.name != "core.reshape":

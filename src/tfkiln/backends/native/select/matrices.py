@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tfkiln import core
+from tfkiln.analysis import regrouping
 from tfkiln.core.quantized import NarrowWeights
 from tfkiln.ir import Array, Op, Value
 
@@ -42,10 +43,8 @@ class Matrix:
         widened: Array = self.values * np.repeat(self.scales, len(self.values) // len(self.scales), 0)
         return widened
 
-    def can_take(self, factors: Array) -> bool:
-        """Whether the weights stay finite when scaled."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            return bool(np.isfinite(np.abs(self.widened()).max(0) * factors).all())
+    def can_take(self, factors: Array, result: Value) -> bool:
+        return regrouping.may_fold_scale(self.widened(), factors, result)
 
     def scaled(self, factors: Array | None) -> Matrix:
         if factors is None:

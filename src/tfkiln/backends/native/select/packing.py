@@ -97,21 +97,34 @@ def pack_for_integer_kernel(values: Array, scales: Array) -> Packed:
     return Packed(_headed(in_panels(heads), in_panels(quads[..., 0]), 1), "KILN_INT8", depth, depth)
 
 
-# Rows are the filter's values at the points that `kernels/winograd.c` uses, over their Lagrange denominators.
-_FILTER_TRANSFORMS = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
+def _filter_transform(*points: float) -> Array:
+    """Rows are the filter's values at the points, over their Lagrange denominators, and then at infinity."""
+    rows = [np.array([1, at, at * at]) / math.prod(at - other for other in points if other != at) for at in points]
+    return np.array([*rows, [0, 0, 1]])
+
+
+# The points are those of `kernels/winograd.c`. Its smaller tile negates the first place.
+_SMALL_TRANSFORM = _filter_transform(0, 1, -1) * [[-1], [1], [1], [1]]
+_FILTER_TRANSFORMS = {2: _SMALL_TRANSFORM, 4: _filter_transform(0, 0.625, -0.625, 1.5, -1.5)}
+_WHOLE_FILTER_TRANSFORMS = {2: _SMALL_TRANSFORM, 4: _filter_transform(0, 1, -1, 2, -2)}
 
 
 def pack_for_winograd(matrix: Array, tile: int) -> Packed:
-    """`matrix` is a 3 x 3 kernel as (9 * channels, outputs)."""
-    channels = len(matrix) // 9
-    taps = in_panels(matrix.reshape(9, channels, -1)).reshape(9, -1)
-    transform = np.kron(_FILTER_TRANSFORMS[tile], _FILTER_TRANSFORMS[tile]).astype(np.float32)
-    places = _aligned_zeros((len(transform), taps.shape[1]), np.float32)
-    np.einsum("pt,tw->pw", transform, taps, out=places)  # A matrix product would round differently with each BLAS.
+    """`matrix` is a 3 x 3 kernel as (9 * channels, outputs). Each transformed weight is rounded once."""
+    channels, transform = len(matrix) // 9, _FILTER_TRANSFORMS[tile]
+    taps = in_panels(matrix.reshape(9, channels, -1)).reshape(3, 3, -1, channels * PANEL)
+    places = _aligned_zeros((tile + 2, tile + 2, *taps.shape[2:]), np.float32)
+    for panel in range(taps.shape[2]):  # A matrix product would round differently with each BLAS.
+        rows = np.einsum("ai,ijw->ajw", transform, taps[:, :, panel].astype(np.float64))
+        places[:, :, panel] = np.einsum("bj,ajw->abw", transform, rows)
     return Packed(places.reshape(-1, channels * PANEL), "KILN_FLOAT32", channels, channels)
+
+
+def weigh_channels(matrix: Array) -> Array:
+    """How much the square of each input channel of a 3 x 3 kernel counts in the squares of its outputs, at most 1."""
+    taps = matrix.reshape(9, len(matrix) // 9, -1)
+    energies = np.einsum("tco,tco->c", taps, taps, dtype=np.float64)
+    return np.asarray(energies / energies.max(), np.float32)
 
 
 # The most that each row of the input's transform multiplies a size by.
@@ -120,7 +133,7 @@ _INPUT_GAINS = {2: [2, 2, 2, 2], 4: [10, 10, 10, 6, 6, 10]}
 
 def pack_for_integer_winograd(values: Array, scales: Array, tile: int) -> Packed | None:
     """Each place's fraction goes into its scales, which leaves whole numbers. None if a sum could pass 32 bits."""
-    filters, channels = _FILTER_TRANSFORMS[tile], len(values) // 9
+    filters, channels = _WHOLE_FILTER_TRANSFORMS[tile], len(values) // 9
     fractions = np.abs(filters).min(1, where=filters != 0, initial=1)
     whole = np.rint(filters / fractions[:, None]).astype(np.int16)
     places = np.einsum("pt,tco->pco", np.kron(whole, whole), values.reshape(9, channels, -1).astype(np.int16))

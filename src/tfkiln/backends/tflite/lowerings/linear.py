@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln import core
+from tfkiln.analysis.regrouping import last_bit_shows
 from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, lowers
 from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK
 from tfkiln.backends.tflite.vocabulary import UNFUSED, no_value, tfl, vector
@@ -100,6 +101,8 @@ def _conv_transpose(b: Builder, out: TensorType, x: Tensor, kernel: Tensor, **ge
 
 def _has_pool_kernel(op: Op) -> bool:
     x = op.operands[0].type
+    if op.kind == "avg_pool" and last_bit_shows(op.result):  # XNNPACK multiplies by 1 / count.
+        return False
     named = op.kind == "max_pool" or windows.padding_name(x.shape[1:-1], **op.attrs) is not None
     return len(x.shape) <= 4 and x.dtype.is_float and named
 

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from tfkiln import core
+from tfkiln.analysis.regrouping import last_bit_shows
 from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, lowers
 from tfkiln.backends.tflite.lowerings.indexing import take
 from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK, around
@@ -37,7 +38,7 @@ def _reduce(b: Builder, out: TensorType, x: Tensor, kind: Reduction, axes: Seque
     return _reduced("sum" if kind == "sum" else f"reduce_{kind}", out, x, axes)
 
 
-@lowers("mean", dtypes=FLOAT)
+@lowers("mean", dtypes=FLOAT, when=lambda op: not last_bit_shows(op.result))  # XNNPACK multiplies by 1 / count.
 def _mean(b: Builder, out: TensorType, x: Tensor, axes: Sequence[int]) -> Tensor:
     return b.full(out.shape, np.nan, F32) if 0 in x.shape else _reduced("mean", out, x, axes)
 
