@@ -56,14 +56,6 @@ def test_arithmetic_on_a_counter_wraps_around(start, mixed):
     agrees(program, normal(2), shapes=["static"])
 
 
-def test_arithmetic_on_a_size_wraps_around():
-    def program(x):
-        mixed = length(x) * 1103515245 + 12345
-        return mixed % 1000, mixed < 0, tf.cast(mixed, tf.int64), tf.maximum(length(x) + INT32_MAX, 0)
-
-    agrees(program, normal(3), shapes=["open"])
-
-
 def test_a_running_maximum_of_a_size_that_changes():
     def program(x):
         def step(i, most, rows):

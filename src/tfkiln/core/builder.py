@@ -22,22 +22,29 @@ from tfkiln.ir.attributes import attribute_key
 from tfkiln.ir.dims import is_broadcast_of, provably_different, provably_le, symbol_name
 from tfkiln.ir.dtypes import BOOL, I32, I64, STRING
 
+_OVERFLOWED = "the arithmetic that gives a size or a position has overflowed to {}. Do it in int64"
+
 
 class NotConstantError(Exception):
     """A lowering needs to know at compile time what is known only at run time."""
 
 
 class Builder:
-    """Appends to `function`'s body, or inserts before the op `before`. With `eager`, it folds at any size."""
+    """Appends to `function`'s body, or inserts before the op `before`. With `eager`, it folds at any size.
 
-    def __init__(self, function: Function, before: Op | None = None, eager: bool = False) -> None:
+    `exact_sizes` is for a pass that computes with sizes itself, and means its integers never to wrap around.
+    """
+
+    def __init__(
+        self, function: Function, before: Op | None = None, eager: bool = False, exact_sizes: bool = False
+    ) -> None:
         self.function = function
         self.block = before.block if before else function.body
         self.before = before
         self.location = before.location if before else NOWHERE
         self.eager = eager
         self._emitted: ChainMap[Any, Op] = ChainMap()
-        self._entries = folding.Entries()
+        self._entries = folding.Entries(exact_sizes)
         self._tangles = Tangles()
 
     def wrap(self, value: Value) -> Tensor:
@@ -138,8 +145,15 @@ class Builder:
         """An integer tensor that holds a dimension, or nested sequences of them."""
         entries = np.asarray(dims, object)
         if not any(isinstance(entry, Symbolic) for entry in entries.flat):
-            return self.constant(entries.astype(np.int64).astype(dtype.numpy))
+            numbers = np.array([folding.wrapped(entry, I64) for entry in entries.flat], np.int64)
+            return self.constant(numbers.reshape(entries.shape).astype(dtype.numpy))
         return self.emit("dims", values=tuple(entries.flat), shape=entries.shape, dtype=dtype)
+
+    def measured(self, dims: Dim | Shape, dtype: DType) -> Tensor:
+        """`from_dims` for the shape or the size of a tensor that exists, which is known not to have overflowed."""
+        if dtype == I32:
+            self._entries.note_int32_sizes(dims if isinstance(dims, tuple) else [dims])
+        return self.from_dims(dims, dtype)
 
     def full(self, shape: Sequence[Dim], value: Operand, dtype: DType = I32) -> Tensor:
         """`dtype` is for a `value` that is not a tensor."""
@@ -156,23 +170,35 @@ class Builder:
 
     def static(self, x: Tensor) -> Any:
         """A constant's contents as Python numbers and lists."""
-        if (array := x.constant) is None:
+        if (array := x.constant) is not None:
+            return array.tolist()
+        if not folding.is_tracked(x.type) or not all(isinstance(e, int) for e in self.known_entries(x, verify=False)):
             raise NotConstantError
-        return array.tolist()
+        return folding.objects(self.known_entries(x), x.shape).tolist()
 
-    def known_entries(self, x: Tensor) -> list[Dim | None]:
-        """The entries of a small integer tensor, flattened; None for those that depend on data."""
-        return [None if isinstance(entry, folding.UnknownEntry) else entry for entry in self._flat_entries(x)]
+    def known_entries(self, x: Tensor, verify: bool = True) -> list[Dim | None]:
+        """The entries of a small integer tensor, flattened; None for those that depend on data.
+
+        Where one might have overflowed, the call checks that it has not, unless `verify` is off.
+        """
+        known = []
+        for entry in self._flat_entries(x):
+            if isinstance(entry, folding.UnknownEntry):
+                if verify and entry.expected is not None:
+                    computed = self._element(entry)
+                    expected = self.from_dims(entry.expected, computed.dtype)
+                    self.check(self.emit("equal", computed, expected), _OVERFLOWED, computed)
+                entry = entry.expected
+            known.append(entry)
+        return known
 
     def dims(self, x: Tensor) -> Shape:
         """The entries of a small integer tensor as sizes: none negative, with symbols for those that depend on data."""
         dims = []
-        for entry in self._flat_entries(x):
-            if isinstance(entry, folding.UnknownEntry):
-                source = self.wrap(entry.value)
-                entry = self._bind(source[tuple(map(int, np.unravel_index(entry.index, source.shape)))])  # type: ignore[arg-type]
-            self.require(0, "<=", entry, "a size cannot be {}", entry)
-            dims.append(entry)
+        for entry, known in zip(self._flat_entries(x), self.known_entries(x), strict=True):
+            dim = self._bind(self._element(entry)) if known is None else known
+            self.require(0, "<=", dim, "a size cannot be {}", dim)
+            dims.append(dim)
         return tuple(dims)
 
     def dim(self, scalar: Tensor) -> Dim:
@@ -183,6 +209,10 @@ class Builder:
         if not isinstance(x.size, int):
             raise NotConstantError
         return list(self._entries.of(x.value).flat)
+
+    def _element(self, entry: folding.UnknownEntry) -> Tensor:
+        source = self.wrap(entry.value)
+        return source[tuple(map(int, np.unravel_index(entry.index, source.shape)))]  # type: ignore[arg-type]
 
     def _bind(self, scalar: Tensor) -> Dim:
         self.check(scalar >= 0, "a size cannot be {}", scalar)

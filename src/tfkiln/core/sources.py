@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.core.definitions import define
+from tfkiln.core.folding import wrapped
 from tfkiln.ir import Role, TensorType
 from tfkiln.ir.dtypes import BOOL
 
@@ -20,7 +21,9 @@ define(
 define(
     "dims",
     lambda values, shape, dtype: TensorType(dtype, shape),
-    evaluate=lambda values, shape, dtype: np.array(values, np.int64).astype(dtype.numpy).reshape(shape),
+    evaluate=lambda values, shape, dtype: np.array([wrapped(value, dtype) for value in values], dtype.numpy).reshape(
+        shape
+    ),
 )
 
 # Binds a symbol to an integer scalar. The result is empty: it is there so that its shape can carry the size.

@@ -145,6 +145,15 @@ def floor_div(a: Dim, b: Dim) -> Dim:
     return whole + _apply("floordiv", rest, b)
 
 
+def least_dividend(dividend: Dim, divisor: int) -> tuple[Dim, Dim]:
+    """`(whole, rest)` such that `dividend // divisor` is `whole + rest // divisor`, with the factors of `rest` small.
+
+    The canonical form of `-n // 1000` holds `999*n`, which would overflow on a target that computes sizes in int32.
+    """
+    whole = _polynomial((atoms, 1) for atoms, c in terms_of(dividend).items() if atoms and 2 * c > divisor)
+    return whole, dividend - whole * divisor
+
+
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return floor_div(a + b - 1, b)
 

@@ -10,7 +10,7 @@ from functools import reduce
 from tfkiln.backends.tflite.vocabulary import UNFUSED, indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, DType, Shape, Symbolic, TensorType, Value
-from tfkiln.ir.dims import Atom
+from tfkiln.ir.dims import Atom, least_dividend
 from tfkiln.ir.dtypes import BOOL, I32
 
 _SCALAR = indices()
@@ -95,16 +95,23 @@ class Sizes:
         bounds = (vector(self.b, [bound]) for bound in (axis, axis + 1, 1))
         return tfl("strided_slice", _SCALAR, self._shape(value), *bounds, shrink_axis_mask=1)
 
+    def _quotient(self, dividend: Dim, divisor: int) -> Tensor:
+        whole, rest = least_dividend(dividend, divisor)
+        quotient = tfl("floor_div", _SCALAR, self._scalar(rest), self._scalar(divisor))
+        return quotient if whole == 0 else tfl("add", _SCALAR, self._scalar(whole), quotient, **UNFUSED)
+
     def _atom(self, atom: Atom) -> Tensor:
+        if atom.kind == "floordiv" and isinstance(divisor := atom.args[1], int):
+            return self._quotient(atom.args[0], divisor)
         args, one = [self._scalar(arg) for arg in atom.args], self._scalar(1)
         if atom.kind == "broadcast":
             return reduce(
                 lambda x, y: tfl("select_v2", _SCALAR, tfl("equal", TensorType(BOOL, ()), x, one), y, x), args
             )
-        if atom.kind == "floordiv" and isinstance(atom.args[1], Symbolic):  # A size divided by 0 is 0.
+        if atom.kind == "floordiv":  # A size divided by 0 is 0.
             quotient = tfl("floor_div", _SCALAR, args[0], tfl("maximum", _SCALAR, args[1], one))
             return _multiply(quotient, tfl("minimum", _SCALAR, args[1], one))
-        return tfl({"floordiv": "floor_div", "min": "minimum", "max": "maximum"}[atom.kind], _SCALAR, *args)
+        return tfl({"min": "minimum", "max": "maximum"}[atom.kind], _SCALAR, *args)
 
 
 def _multiply(x: Tensor, y: Tensor) -> Tensor:

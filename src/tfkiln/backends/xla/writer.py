@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.ir import Array, Dim, DType, Shape, TensorType
-from tfkiln.ir.dims import Atom, terms_of
+from tfkiln.ir.dims import Atom, least_dividend, terms_of
 from tfkiln.ir.dtypes import BOOL, I8, I32, U8
 
 _SIZE = TensorType(I32, ())
@@ -155,6 +155,10 @@ class Writer:
         if atom.kind == "symbol":
             source, axis = self.sources[atom.text]
             return self.op("get_dimension_size", [source], _SIZE, dimension=f"{axis} : i64")
+        if atom.kind == "floordiv" and isinstance(divisor := atom.args[1], int):
+            whole, rest = least_dividend(atom.args[0], divisor)
+            quotient = self._floor_div(self.size(rest), self.size(divisor))
+            return quotient if whole == 0 else self.apply("add", self.size(whole), quotient)
         args = [self.size(arg) for arg in atom.args]
         if atom.kind == "floordiv":
             return self._floor_div(*args)

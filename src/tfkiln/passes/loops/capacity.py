@@ -21,7 +21,7 @@ def reserve_capacity(function: Function) -> bool:
     changed = False
     for op in function.body.walk_inner_first():
         if loop := counted_loop(op):
-            b = Builder(function, before=op)
+            b = Builder(function, before=op, exact_sizes=True)
             for slot in range(len(op.results)):
                 changed |= _reserve(b, loop, slot)
             for slot in range(len(op.results)):

@@ -76,10 +76,10 @@ def as_index(x: Tensor) -> Tensor:
     return x if x.dtype in (I32, I64) else x.astype(I32 if x.dtype.bits < 32 else I64)
 
 
-def entries(x: Tensor) -> list[Entry]:
+def entries(x: Tensor, verify: bool = True) -> list[Entry]:
     """The entries of a small integer tensor, flattened."""
     flat = as_index(x)
-    known = x.builder.known_entries(flat)
+    known = x.builder.known_entries(flat, verify)
     return [core.flatten(flat)[index] if entry is None else entry for index, entry in enumerate(known)]
 
 

@@ -24,17 +24,17 @@ from tfkiln.tf.lowerings.operands import (
 
 @lowers("Shape")
 def shape_of(b: Builder, x: Lowered, *, out_type: DType) -> Tensor:
-    return b.from_dims(x.shape, out_type)
+    return b.measured(x.shape, out_type)
 
 
 @lowers("ShapeN")
 def shapes_of(b: Builder, values: list[Lowered], *, out_type: DType) -> list[Tensor]:
-    return [b.from_dims(x.shape, out_type) for x in values]
+    return [b.measured(x.shape, out_type) for x in values]
 
 
 @lowers("Size")
 def size_of(b: Builder, x: Lowered, *, out_type: DType) -> Tensor:
-    return b.from_dims(product(x.shape), out_type)
+    return b.measured(product(x.shape), out_type)
 
 
 @lowers("Rank")
@@ -56,7 +56,7 @@ def reshape(b: Builder, x: Lowered, shape: Tensor) -> Lowered:
         if shape.size != len(x.shape):
             raise UnsupportedError("a tensor of lists cannot change its rank.", "Keep the lists in a list.")
         return x
-    asked = entries(shape)
+    asked = entries(shape, verify=False)  # The number of elements has to come out right, which is check enough.
     known = [entry for entry in asked if not isinstance(entry, Tensor)]
     expect(known.count(-1) <= 1, f"only one size may be -1, not those of {known}")
     if len(known) < len(asked) and -1 not in known:

@@ -48,10 +48,14 @@ class Sizes:
         symbolic = (self(dim) for dim in shape if not isinstance(dim, int))
         return reduce(lambda a, b: f"kiln_size_times({a}, {b})", symbolic, str(min(width, 1 << 62)))
 
+    def wrapping(self, dim: Dim) -> str:
+        """The low 64 bits, however large the terms are."""
+        terms = ([f"(uint64_t){factor}", *map(self._atom, atoms)] for atoms, factor in terms_of(dim).items())
+        return f"({' + '.join(map(' * '.join, terms)) or 0})"
+
     def is_nonzero(self, dim: Dim) -> str:
         """Exact even where the terms are huge, as they are in the condition for two sizes to broadcast."""
-        terms = ([f"(uint64_t){factor}", *map(self._atom, atoms)] for atoms, factor in terms_of(dim).items())
-        return f"({' + '.join(map(' * '.join, terms)) or 0}) != 0"
+        return f"{self.wrapping(dim)} != 0"
 
     def _monomial(self, atoms: Monomial) -> str:
         if len(atoms) == 1:

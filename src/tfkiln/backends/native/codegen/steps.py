@@ -37,7 +37,7 @@ def _constant(scope: Scope, op: Op) -> None:
 def _fill(scope: Scope, op: Op) -> None:
     scope.make_room(op.result)
     for at, dim in enumerate(op.attrs.get("values", ())):
-        element = scalar_form("cast", op.result.type.dtype, [scope.size(dim)], I64)
+        element = scalar_form("cast", op.result.type.dtype, [f"(int64_t){scope.sizes.wrapping(dim)}"], I64)
         scope.lines.add(f"{scope.address(op.result)}[{at}] = {element};")
 
 
