@@ -10,8 +10,9 @@ from typing import Any, TypeVar, get_type_hints
 from tfkiln.core import Builder, Compound, Lowered, Tensor
 from tfkiln.errors import UnsupportedError
 from tfkiln.extensions import note_extension
-from tfkiln.ir import OPEN, DType, Op, TensorType
+from tfkiln.ir import DType, Op, TensorType
 from tfkiln.ir.dtypes import plain_dtype
+from tfkiln.rewrite.rebuild import bind_open_sizes
 from tfkiln.tf import lowerings, vocabulary
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -101,14 +102,5 @@ def keep(b: Builder, op: Op, operands: Iterable[Lowered], types: Iterable[Tensor
                 "Stack the list first, or give the model's inputs a rank with --shape.",
             )
         tensors.append(operand)
-    binds: list[str] = []
-
-    def bound(type: TensorType) -> TensorType:
-        if type.dims is None:
-            return TensorType(plain(type.dtype))
-        dims = [b.function.fresh_symbol() if dim == OPEN else dim for dim in type.dims]
-        binds.extend(str(new) for new, old in zip(dims, type.dims, strict=True) if old == OPEN)
-        return TensorType(plain(type.dtype), tuple(dims))
-
-    types = [bound(type) for type in types]
-    return b.insert(op.name, tensors, types, vocabulary.attributes(op), binds=tuple(binds))
+    types, binds = bind_open_sizes(b.function, (TensorType(plain(type.dtype), type.dims) for type in types))
+    return b.insert(op.name, tensors, types, vocabulary.attributes(op), binds=binds)

@@ -1,132 +1,118 @@
 """Lowers a function to core on the side, to learn what its values are without changing it.
 
-It takes TensorFlow's dialects as they come, functional or not, and stops at nothing: what cannot be lowered is taken
-to be what its type says.
+It accepts control flow in functional or region form, and never fails. Where an op cannot be lowered, its results are
+taken to be anything that their declared types allow.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
-from tfkiln import core
 from tfkiln.core import Builder, Lowered, NotConstantError, Tensor
 from tfkiln.errors import Error
 from tfkiln.ir import Block, Function, Module, Op, Region, Role, TensorType, UnrankedError, Value
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import BOOL
+from tfkiln.rewrite.rebuild import Rebuilder
 from tfkiln.tf.lowering import all_lowerings, keep
 from tfkiln.tf.validation import signature_fault
 from tfkiln.tf.vocabulary import WRAPPERS
 
 _CALLS = ("tf_device.cluster_func", "tf_device.launch_func")
-_ANYTHING = Op("shadow.anything")
+_UNKNOWN = Op("analysis.unknown")
 
 
-class Shadow:
-    """`see` is told what a value became, each time that its block is walked. A loop's body is walked several times."""
+class ValueAnalysis(Rebuilder[Lowered]):
+    """Calls `see` with what a value became, each time that its block is traced. A loop is traced several times."""
 
     def __init__(self, module: Module, see: Callable[[Value, Lowered], None], enters_callees: bool) -> None:
+        super().__init__(Builder(Function("analysis", Region(Block()))))
         self.module = module
         self.see = see
         self.enters_callees = enters_callees
-        self.b = Builder(Function("shadow", Region(Block())))
-        self._values: dict[Value, Lowered] = {}
-        self._active: list[Function] = []
+        self._call_stack: list[Function] = []
 
-    def function(self, function: Function, arguments: Sequence[Lowered] | None = None) -> list[Lowered]:
-        """Without `arguments`, they may be anything that their types allow."""
-        self._active.append(function)
+    def function(self, function: Function, *arguments: Lowered) -> list[Lowered]:
+        """Arguments that are not given may be anything that their types allow."""
+        self._call_stack.append(function)
         try:
-            results = self._block(function.body, *(arguments or self._anything(function.arguments)))
+            results = self.block(function.body, *arguments)
             for block in function.region.blocks[1:]:
-                self._block(block, *self._anything(block.arguments))
+                self.block(block)
         finally:
-            self._active.pop()
+            self._call_stack.pop()
         return results
 
-    def _anything(self, values: Sequence[Value]) -> list[Tensor]:
-        return keep(self.b, _ANYTHING, (), [value.type for value in values])
+    def __getitem__(self, value: Value) -> Lowered:
+        return self.values.get(value) or self._unknown(value.type)
 
-    def _block(self, block: Block, *arguments: Lowered) -> list[Lowered]:
-        self._learn(block.arguments, arguments)
-        for op in block.ops()[:-1]:
-            self.b.location = op.location
-            self._learn(op.results, self._op(op))
-        return self._known(block.yielded) if block.last else []
-
-    def _learn(self, values: Sequence[Value], found: Sequence[Lowered]) -> None:
-        for value, lowered in zip(values, [*found, *self._anything(values[len(found) :])], strict=False):
+    def define(self, old: Sequence[Value], new: Sequence[Lowered], binds: Collection[str] = ()) -> None:
+        """The declared type stands in for a value that is missing from `new`, or that has lost its rank."""
+        missing = [self._unknown(value.type) for value in old[len(new) :]]
+        for value, lowered in zip(old, [*new, *missing], strict=False):
             if isinstance(lowered, Tensor) and lowered.type.dims is None and value.type.dims is not None:
-                (lowered,) = self._anything([value])
-            self._values[value] = lowered
+                lowered = self._unknown(value.type)
+            self.values[value] = lowered
             self.see(value, lowered)
 
-    def _known(self, values: Sequence[Value]) -> list[Lowered]:
-        return [self._values.get(value) or self._anything([value])[0] for value in values]
+    def truth(self, values: Sequence[Lowered]) -> Tensor:
+        """Every path counts as one that may be taken."""
+        return self._unknown(TensorType(BOOL, ()))
 
-    def _op(self, op: Op) -> Sequence[Lowered]:
-        with suppress(Error, NotConstantError, UnrankedError):
-            if (results := self._lowered(op, self._known(op.operands))) is not None:
-                return results
+    def op(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered]:
+        """What cannot be lowered gives no results, but its regions and callees are still analysed."""
+        is_uneven = op.role is Role.LOOP and any(len(block.arguments) != len(operands) for block in op.blocks)
+        if not is_uneven:
+            with suppress(Error, NotConstantError, UnrankedError, _NotLoweredError):
+                return super().op(op, operands)
         for block in op.blocks:
-            self._block(block, *self._anything(block.arguments))
+            self.block(block)
         for callee in filter(None, map(self._callee, functions_named(op))):
             self.function(callee)
         return ()
 
-    def _callee(self, name: str) -> Function | None:
-        callee = self.module.functions.get(name) if self.enters_callees else None
-        return callee if callee and callee.region.blocks and callee not in self._active else None
-
-    def _lowered(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered] | None:
+    def plain(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered]:
         if op.name in WRAPPERS:
-            return [value for block in op.blocks for value in self._block(block)][: len(op.results)]
-        if op.role is Role.LOOP and all(len(block.arguments) == len(operands) for block in op.blocks):
-            return self._loop(*(partial(self._block, block) for block in op.blocks), operands=operands)
-        if op.role is Role.BRANCH:
-            return self._any_of([partial(self._block, block) for block in op.blocks])
+            return [value for block in op.blocks for value in self.block(block)][: len(op.results)]
         if any(functions_named(op)):
             return self._functional(op, operands)
         if op.role is Role.CONSTANT:
-            is_plain = isinstance(op.attrs["value"], np.ndarray) and op.result.type.dtype.kind != "opaque"
-            return [self.b.constant(op.attrs["value"])] if is_plain else None
+            if not isinstance(op.attrs["value"], np.ndarray) or op.result.type.dtype.kind == "opaque":
+                raise _NotLoweredError
+            return [self.b.constant(op.attrs["value"])]
         if op.name == "tensor.cast":
             return operands
         if op.name == "tf.ReadVariableOp" and (held := op.operands[0].type.dtype.subtypes):
-            return keep(self.b, _ANYTHING, (), held)
+            return [self._unknown(type) for type in held]
         lowering = all_lowerings().get(op.kind) if op.name.startswith("tf.") else None
-        return lowering(self.b, op, operands) if lowering and op.spec.pure and not signature_fault(op) else None
+        if lowering is None or not op.spec.pure or signature_fault(op):
+            raise _NotLoweredError
+        return lowering(self.b, op, operands)
 
-    def _functional(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered] | None:
+    def _functional(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered]:
+        """A loop, a branch or a call that names functions and has no regions."""
         kind = op.kind.removeprefix("Stateless")
         names = [op.attrs[name].name for name in ("cond", "body")] if kind == "While" else list(functions_named(op))
         callees = [callee for callee in map(self._callee, names) if callee and len(callee.region.blocks) == 1]
-        arguments = operands[kind in ("If", "Case") :]
+        arguments = operands[1:] if kind in ("If", "Case") else operands
         if len(callees) < len(names) or any(len(callee.arguments) != len(arguments) for callee in callees):
-            return None
+            raise _NotLoweredError
         if kind == "While":
-            return self._loop(*(partial(self._called, callee) for callee in callees), operands=operands)
+            condition, body = (partial(self.function, callee) for callee in callees)
+            return self.loop(op, operands, condition, body)
         if kind in ("If", "Case") or op.role is Role.CALL or op.name in _CALLS:
-            return self._any_of([partial(self.function, callee, arguments) for callee in callees])
-        return None
+            return self.branch(op, operands, [partial(self.function, callee, *arguments) for callee in callees])
+        raise _NotLoweredError
 
-    def _called(self, function: Function, *arguments: Lowered) -> list[Lowered]:
-        return self.function(function, arguments)
+    def _callee(self, name: str) -> Function | None:
+        callee = self.module.functions.get(name) if self.enters_callees else None
+        return callee if callee and callee.region.blocks and callee not in self._call_stack else None
 
-    def _unknown_truth(self) -> Tensor:
-        return keep(self.b, _ANYTHING, (), [TensorType(BOOL, ())])[0]
+    def _unknown(self, type: TensorType) -> Tensor:
+        return keep(self.b, _UNKNOWN, (), [type])[0]
 
-    def _loop(self, *parts: Callable[..., list[Lowered]], operands: list[Lowered]) -> list[Lowered]:
-        condition, body = parts
 
-        def proceed(*carried: Lowered) -> Tensor:
-            condition(*carried)
-            return self._unknown_truth()
-
-        return core.while_loop(self.b, proceed, body, operands)
-
-    def _any_of(self, arms: Sequence[Callable[[], list[Lowered]]]) -> list[Lowered]:
-        first, *rest = arms
-        return core.branch(self._unknown_truth(), first, partial(self._any_of, rest)) if rest else first()
+class _NotLoweredError(Exception):
+    """Nothing is known of an op's results but their declared types."""

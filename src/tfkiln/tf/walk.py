@@ -2,103 +2,92 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 
 from tfkiln import core
 from tfkiln.core import Builder, Lowered, NotConstantError, Tensor
 from tfkiln.errors import BlockedError, Blocker, InvalidError, UnsupportedError, did_you_mean
-from tfkiln.ir import OPEN, Block, Function, Op, Region, Role, TensorType, UnrankedError, Value
+from tfkiln.ir import OPEN, Function, Op, Role, TensorType, UnrankedError, Value
 from tfkiln.ir.dtypes import BOOL, VARIANT
+from tfkiln.rewrite.rebuild import Rebuilder, start_rebuilding
 from tfkiln.tf import vocabulary
 from tfkiln.tf.lowering import Lowering, all_lowerings, keep, lowering_of, plain
-from tfkiln.tf.lowerings.casts import truth
+from tfkiln.tf.lowerings import casts
 
 
 def lower_function(
     function: Function,
     argument_types: Sequence[TensorType] | None = None,
     keep_unknown: bool = False,
-    values: dict[Value, Lowered] | None = None,
 ) -> Function:
-    """`function` has its calls inlined and its control flow in regions. `values` is filled with what each became."""
-    lowered = Function(function.name, Region(Block()), symbols_made=function.symbols_made)
-    for type in argument_types or [argument.type for argument in function.arguments]:
-        dims = type.dims and tuple(lowered.fresh_symbol() if dim == OPEN else dim for dim in type.dims)
-        lowered.body.add_argument(TensorType(plain(type.dtype), dims))
-    b = Builder(lowered)
-    walk = Walk(b, keep_unknown, {} if values is None else values)
+    """`function` has its calls inlined and its control flow in regions."""
+    types = argument_types or [argument.type for argument in function.arguments]
+    b, arguments = start_rebuilding(function, (TensorType(plain(type.dtype), type.dims) for type in types))
+    lowerer = Lowerer(b, keep_unknown)
     try:
-        results = walk.block(function.body, *map(b.wrap, lowered.arguments))
+        results = lowerer.block(function.body, *arguments)
     except _BlockedResultError:
         results = []
     except InvalidError:
-        if not walk.blockers:
+        if not lowerer.blockers:
             raise
         results = []
     tensors = [result for result in results if isinstance(result, Tensor)]
     if len(tensors) < len(results):
-        walk.blockers.append(Blocker(function.name, "an output is a list.", "Stack it into a tensor in the model."))
-    if walk.blockers:
-        raise BlockedError("compiling", walk.blockers)
+        lowerer.blockers.append(Blocker(function.name, "an output is a list.", "Stack it into a tensor in the model."))
+    if lowerer.blockers:
+        raise BlockedError("compiling", lowerer.blockers)
     b.insert("func.return", tensors)
-    return lowered
+    return b.function
 
 
 class _BlockedResultError(Exception):
-    """A block yields what a blocked op should have made."""
+    """A value is needed that a blocked op should have made."""
 
 
 class _LocatedError(InvalidError):
     """Its message already names the layer."""
 
 
-@dataclass
-class Walk:
+class Lowerer(Rebuilder[Lowered]):
     """Goes on past a blocker, skipping what depends on it, so that all are found at once."""
 
-    b: Builder
-    keep_unknown: bool = False
-    values: dict[Value, Lowered] = field(default_factory=dict)
-    blockers: list[Blocker] = field(default_factory=list)
+    def __init__(self, b: Builder, keep_unknown: bool = False) -> None:
+        super().__init__(b)
+        self.keep_unknown = keep_unknown
+        self.blockers: list[Blocker] = []
 
-    def block(self, block: Block, *arguments: Lowered) -> list[Lowered]:
-        self.values.update(zip(block.arguments, arguments, strict=True))
-        for op in block.ops()[:-1]:
-            self.b.location = op.location
-            try:
-                self.values.update(zip(op.results, self._op(op), strict=False))
-            except _BlockedResultError:
-                self.blockers += [_unknown(inner) for inner in op.walk() if self._is_unknown(inner)]
-            except UnsupportedError as error:
-                self.blockers.append(Blocker(str(op.location), error.cause, error.remedy))
-            except _LocatedError:
-                raise
-            except InvalidError as error:
-                raise _LocatedError(f"{op.location}: {error}") from None
-        return self._known(block.yielded)
+    def __getitem__(self, value: Value) -> Lowered:
+        if value not in self.values:
+            raise _BlockedResultError
+        return self.values[value]
 
-    def _known(self, values: Sequence[Value]) -> list[Lowered]:
+    def visit(self, op: Op) -> None:
         try:
-            return [self.values[value] for value in values]
-        except KeyError:
-            raise _BlockedResultError from None
+            super().visit(op)
+        except _BlockedResultError:
+            self.blockers += [_unknown(inner) for inner in op.walk() if self._is_unknown(inner)]
+        except UnsupportedError as error:
+            self.blockers.append(Blocker(str(op.location), error.cause, error.remedy))
+        except _LocatedError:
+            raise
+        except InvalidError as error:
+            raise _LocatedError(f"{op.location}: {error}") from None
 
-    def _is_unknown(self, op: Op) -> bool:
-        return op.role in (Role.PLAIN, Role.CALL) and op.kind not in all_lowerings() and not self.keep_unknown
+    def truth(self, values: Sequence[Lowered]) -> Tensor:
+        x = super().truth(values)
+        if x.type.dims is None:
+            return self.b.insert("tf.ToBool", [x], [TensorType(BOOL, ())], {"T": x.dtype})[0]
+        return casts.truth(self.b, x)
 
-    def _op(self, op: Op) -> Sequence[Lowered]:
-        operands = self._known(op.operands)
-        if op.role is Role.LOOP:
-            condition, body = op.blocks
-            return core.while_loop(
-                self.b,
-                lambda *carried: _truth(self.block(condition, *carried)[0]),
-                partial(self.block, body),
-                operands,
-            )
-        if op.role is Role.BRANCH:
-            return self._branch(op, operands[0], 0)
+    def takes_arm(self, op: Op, operands: list[Lowered], index: int) -> Tensor:
+        """As in TensorFlow, a Case whose index is out of range takes its last arm."""
+        if op.kind != "CaseRegion":
+            return self.truth(operands)
+        assert isinstance(operands[0], Tensor)
+        return core.equal(_scalar(operands[0]), index)
+
+    def plain(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered]:
         if self._is_unknown(op):
             raise _BlockedResultError
         if lowering := lowering_of(_kind(op), operands):
@@ -106,8 +95,11 @@ class Walk:
                 return self._lower(lowering, op, operands)
         return keep(self.b, op, operands, _hinted_types(op))
 
+    def _is_unknown(self, op: Op) -> bool:
+        return op.role in (Role.PLAIN, Role.CALL) and op.kind not in all_lowerings() and not self.keep_unknown
+
     def _lower(self, lowering: Lowering, op: Op, operands: list[Lowered]) -> list[Lowered]:
-        """If the op needs a constant and has a choice of two, it is lowered for each in a branch."""
+        """An op that needs a constant, and is given a choice between two, becomes a branch with an arm for each."""
         try:
             results = lowering(self.b, op, operands)
         except NotConstantError:
@@ -120,16 +112,6 @@ class Walk:
             return core.branch(condition, partial(lower, first), partial(lower, second))
         assert len(results) >= len(op.results), f"the lowering of {op.kind} gives too few results"
         return results
-
-    def _branch(self, op: Op, selector: Lowered, first: int) -> list[Lowered]:
-        """A Case is a chain of tests; an index out of range takes the last arm."""
-        assert isinstance(selector, Tensor)
-        arm, *rest = op.blocks[first:]
-        if not rest:
-            return self.block(arm)
-        self.b.location = op.location
-        taken = core.equal(_scalar(selector), first) if op.kind == "CaseRegion" else _truth(selector)
-        return core.branch(taken, lambda: self.block(arm), lambda: self._branch(op, selector, first + 1))
 
 
 def _kind(op: Op) -> str:
@@ -149,14 +131,6 @@ def _choices(operands: Sequence[Lowered]) -> Iterator[tuple[int, Op]]:
 
 def _scalar(x: Tensor) -> Tensor:
     return x.builder.emit("reshape", x, shape=()) if x.type.dims is None else core.reshape(x, ())
-
-
-def _truth(x: Lowered) -> Tensor:
-    assert isinstance(x, Tensor)
-    b = x.builder
-    if x.type.dims is None:
-        return b.insert("tf.ToBool", [x], [TensorType(BOOL, ())], {"T": x.dtype})[0]
-    return truth(b, x)
 
 
 def _hinted_types(op: Op) -> list[TensorType]:

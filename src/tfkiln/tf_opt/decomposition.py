@@ -1,7 +1,8 @@
 """Lowers only a function's lists to core, and writes that back as `tf.*` ops among those that it had."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from tfkiln import core
@@ -11,12 +12,13 @@ from tfkiln.core import Builder, Compound, Lowered, NotConstantError, Tensor
 from tfkiln.core.compound import leaves_of, widen_all, with_leaves
 from tfkiln.core.lists.variant import placeholder
 from tfkiln.errors import Error, InvalidError, UnsupportedError
-from tfkiln.ir import OPEN, Block, Dim, Function, Op, Region, Role, TensorType, UnrankedError, Value
+from tfkiln.ir import OPEN, Block, Dim, Function, Op, Role, TensorType, UnrankedError, Value
 from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dependencies import values_used
 from tfkiln.ir.dims import symbols_of
 from tfkiln.ir.dtypes import I32, VARIANT
 from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rebuild import Rebuilder, bind_open_sizes, start_rebuilding
 from tfkiln.tf.emitter import Emitter, types_of
 from tfkiln.tf.lowering import all_lowerings
 from tfkiln.tf.validation import signature_fault
@@ -32,10 +34,9 @@ def decompose_lists(function: Function, xla_updates: bool = False) -> Function:
     """Each list becomes a buffer and a length. Control flow that carries one must be in regions."""
     if len(function.region.blocks) > 1:
         raise UnsupportedError(f"@{function.name} has lists and several blocks.", "Decompose before making the blocks.")
-    lowered = Function(function.name, Region(Block()), function.attrs)
-    walk = _Walk(Builder(lowered))
-    arguments = [walk.b.wrap(lowered.body.add_argument(walk.bound(value.type, []))) for value in function.arguments]
-    walk.b.insert("func.return", _tensors(function.body.terminator, walk.block(function.body, *arguments)))
+    b, arguments = start_rebuilding(function, types_of(function.arguments))
+    b.insert("func.return", _tensors(function.body.terminator, _ListLowerer(b).block(function.body, *arguments)))
+    lowered = replace(b.function, attrs=function.attrs)
     if xla_updates:
         _XLA_UPDATES.apply(lowered)
     make_legal(lowered)
@@ -59,42 +60,25 @@ def _tensors(user: Op, values: Sequence[Lowered]) -> list[Tensor]:
     return leaves_of(values)
 
 
-class _Walk:
-    def __init__(self, b: Builder) -> None:
-        self.b = b
-        self.values: dict[Value, Lowered] = {}
+class _ListLowerer(Rebuilder[Lowered]):
+    """Lowers the ops that touch a list, and copies the others. Loops and branches keep their names and attributes."""
 
-    def bound(self, type: TensorType, binds: list[str]) -> TensorType:
-        """`type`, with a new symbol for each open size."""
-        if OPEN not in (type.dims or ()):
-            return type
-        dims = [self.b.function.fresh_symbol() if dim == OPEN else dim for dim in type.shape]
-        binds += [str(new) for new, old in zip(dims, type.shape, strict=True) if old == OPEN]
-        return TensorType(type.dtype, tuple(dims))
-
-    def block(self, block: Block, *arguments: Lowered) -> list[Lowered]:
-        self.values.update(zip(block.arguments, arguments, strict=True))
-        for op in block.ops()[:-1]:
-            self.b.location = op.location
-            self.values.update(zip(op.results, self._op(op), strict=False))
-        return [self.values[value] for value in block.yielded]
-
-    def _op(self, op: Op) -> Sequence[Lowered]:
-        used = {value: self.values[value] for value in values_used(op)}
-        operands = [used[value] for value in op.operands]
+    def op(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered]:
+        used = {value: self[value] for value in values_used(op)}
         if op.role is Role.CONSTANT and op.result.type.dtype == VARIANT:
             return all_lowerings()["_VariantConst"](self.b, op, [])
-        if not any(map(is_list_op, op.walk())) and not any(isinstance(value, Compound) for value in used.values()):
-            kept = self._keep(op, used)
-            return self._sizes_given_by(op, operands) or kept
-        if op.role is Role.LOOP:
-            return self._loop(op, operands)
-        if op.role is Role.BRANCH or op.name in ("tf_device.cluster", "tf_device.launch"):
-            return self._one_of(op, _tensors(op, operands))
+        if any(map(is_list_op, op.walk())) or any(isinstance(value, Compound) for value in used.values()):
+            return super().op(op, operands)
+        copied = self._copy(op, used)
+        return self._sizes_given_by(op, operands) or copied
+
+    def plain(self, op: Op, operands: list[Lowered]) -> Sequence[Lowered]:
+        if op.name in ("tf_device.cluster", "tf_device.launch"):
+            return self.branch(op, operands, [partial(self.region, block) for block in op.blocks])
         if op.kind == "Cast":
             return operands
         if op.kind not in all_lowerings():
-            _tensors(op, list(used.values()))
+            _tensors(op, [self[value] for value in values_used(op)])
             raise UnsupportedError(f"{op.location}: {op.name} cannot be decomposed.", "Use other list ops.")
         if fault := signature_fault(op):
             raise InvalidError(f"{op.location}: {op.name} {fault}.")
@@ -106,16 +90,16 @@ class _Walk:
         except Error as error:
             raise type(error)(f"{op.location}: {error}") from None
 
-    def _keep(self, op: Op, used: dict[Value, Lowered]) -> list[Tensor]:
+    def _copy(self, op: Op, used: dict[Value, Lowered]) -> list[Tensor]:
         tensors = dict(zip(used, leaves_of(used.values()), strict=True))
-        copy, binds = Cloner({value: tensor.value for value, tensor in tensors.items()}).op(op), list[str]()
-        for result in copy.results:
-            result.type = self.bound(result.type, binds)
-        copy.binds = tuple(binds)
+        copy = Cloner({value: tensor.value for value, tensor in tensors.items()}).op(op)
+        types, copy.binds = bind_open_sizes(self.b.function, types_of(copy.results))
+        for result, type in zip(copy.results, types, strict=True):
+            result.type = type
         return [self.b.wrap(result) for result in self.b.block.insert(copy).results]
 
     def _sizes_given_by(self, op: Op, operands: list[Lowered]) -> list[Lowered] | None:
-        """What lowering makes of an op that may be working out a list's element shape, if it comes to known sizes."""
+        """An op on small integers may be computing a list's element shape. Its lowering is used if it finds sizes."""
         is_small = all(it.type.dtype.is_integer and len(it.type.dims or ()) < 2 for it in op.results)
         if op.role is Role.CONSTANT or not is_small or not op.spec.pure or op.kind not in all_lowerings():
             return None
@@ -127,46 +111,62 @@ class _Walk:
                 return results
         return None
 
-    def _loop(self, op: Op, operands: list[Lowered]) -> list[Lowered]:
-        condition, body = op.blocks
+    def truth(self, values: Sequence[Lowered]) -> Tensor:
+        if isinstance(values[0], Compound):
+            raise UnsupportedError(f"{self.b.location}: a loop's condition is a list.", "Stack the list first.")
+        return values[0]
 
-        def proceed(*carried: Lowered) -> Tensor:
-            return _tensors(op, self.block(condition, *carried)[:1])[0]
-
-        results = core.while_loop(self.b, proceed, partial(self.block, body), operands)
+    def loop(
+        self,
+        op: Op,
+        initial: list[Lowered],
+        condition: Callable[..., list[Lowered]],
+        body: Callable[..., list[Lowered]],
+    ) -> list[Lowered]:
+        results = super().loop(op, initial, condition, body)
         if (loop := self.b.block.last) and loop.name == "core.while":
             loop.name, loop.attrs = op.name, dict(op.attrs)
         return results
 
-    def _one_of(self, op: Op, selector: list[Tensor]) -> list[Lowered]:
-        """As `core.branch`, for any number of arms, and keeping the op."""
-        blocks, arms, failures = [Block() for _ in op.blocks], list[list[Lowered]](), {}
-        for block, source in zip(blocks, op.blocks, strict=True):
-            with self.b.inside(block):
-                try:
-                    arms.append(self.block(source))
-                except InvalidError as error:  # This arm always fails, which is an error only if it is taken.
-                    self.b.check(self.b.constant(False), str(error))
-                    failures[len(arms)] = error
-                    arms.append([])
-        if len(failures) == len(arms):
-            raise failures[0]
+    def branch(self, op: Op, operands: list[Lowered], arms: Sequence[Callable[[], list[Lowered]]]) -> list[Lowered]:
+        """Unlike `core.branch`, this keeps all the arms in one op, even if its selector is a constant."""
+        selector, blocks = _tensors(op, operands), [Block() for _ in arms]
+        yielded, failures = self._trace_arms(blocks, arms)
         local = {name for block in blocks for inner in block.walk() for name in inner.binds}
-        model = next(arm for index, arm in enumerate(arms) if index not in failures)
+        successful = next(values for index, values in enumerate(yielded) if index not in failures)
         for index in failures:
             with self.b.inside(blocks[index]):
-                arms[index] = [placeholder(self.b, value, local) for value in model]
+                yielded[index] = [placeholder(self.b, value, local) for value in successful]
+        # Twice over, the first arm takes a layout that can hold every other's, and then the others take the first's.
         others = range(1, len(arms))
         for ours, theirs in [*((0, other) for other in others), *((other, 0) for other in others)] * 2:
             with self.b.inside(blocks[ours]):
-                arms[ours] = widen_all(self.b, arms[ours], arms[theirs], local)
-        for block, source, arm in zip(blocks, op.blocks, arms, strict=True):
+                yielded[ours] = widen_all(self.b, yielded[ours], yielded[theirs], local)
+        for block, source, values in zip(blocks, op.blocks, yielded, strict=True):
             with self.b.inside(block):
-                self.b.insert(source.terminator.name, leaves_of(arm))
-        binds: list[str] = []
-        types = [self.bound(_common(column, local), binds) for column in zip(*map(leaves_of, arms), strict=True)]
+                self.b.insert(source.terminator.name, leaves_of(values))
+        columns = zip(*map(leaves_of, yielded), strict=True)
+        types, binds = bind_open_sizes(self.b.function, (_common(column, local) for column in columns))
         self.b.location = op.location
-        return with_leaves(arms[0], self.b.insert(op.name, selector, types, dict(op.attrs), blocks, tuple(binds)))
+        return with_leaves(yielded[0], self.b.insert(op.name, selector, types, dict(op.attrs), blocks, binds))
+
+    def _trace_arms(
+        self, blocks: Sequence[Block], arms: Sequence[Callable[[], list[Lowered]]]
+    ) -> tuple[list[list[Lowered]], list[int]]:
+        """What each arm yields, and the positions of those that always fail. Failing is an error only if all do."""
+        yielded: list[list[Lowered]] = []
+        failures: dict[int, InvalidError] = {}
+        for index, (block, arm) in enumerate(zip(blocks, arms, strict=True)):
+            with self.b.inside(block):
+                try:
+                    yielded.append(arm())
+                except InvalidError as error:
+                    self.b.check(self.b.constant(False), str(error))
+                    failures[index] = error
+                    yielded.append([])
+        if len(failures) == len(arms):
+            raise failures[0]
+        return yielded, list(failures)
 
 
 def _common(tensors: Sequence[Tensor], local: set[str]) -> TensorType:

@@ -62,9 +62,9 @@ def _branch(op: Op, adjoints: Adjoints) -> None:
     captured = _captured(op, adjoints)
 
     def reverse(arm: Block) -> list[Tensor]:
-        inner = Adjoints(adjoints.replay.nested(is_repeat=True))
+        inner = Adjoints(adjoints.replay.rerun())
         inner.sums = {value: adjoints.sums[value] for value in captured if value in adjoints.sums}
-        inner.replay.run(arm, record=True)
+        inner.replay.block(arm)
         for result, value in zip(op.results, arm.yielded, strict=True):
             if result in adjoints.sums:
                 inner.add(value, refitted(adjoints.sums[result], inner.replay[value].shape))
@@ -77,23 +77,23 @@ def _branch(op: Op, adjoints: Adjoints) -> None:
 
 
 def _loop(op: Op, adjoints: Adjoints) -> None:
-    """A second loop takes the turns from last to first. It carries the sums of the captured values' gradients too."""
+    """A second loop visits the iterations from last to first, and sums the captured values' gradients."""
     replay, body = adjoints.replay, op.blocks[1]
     tape, captured = replay.tapes[op], _captured(op, adjoints)
     slots = [slot for slot, argument in enumerate(body.arguments) if argument in replay.active]
 
     def reverse(done: Tensor, *sums: Any) -> list[Tensor]:
-        known = {value: items.peek(tape.turns - 1 - done) for value, items in tape.lists.items()}
-        turn = replay.entering(body, [known[argument] for argument in body.arguments], is_repeat=True)
-        turn.run(body, record=True, known=known)
-        inner = Adjoints(turn, dict(zip(captured, sums[len(slots) :], strict=True)))
+        known = {value: items.peek(tape.trip_count - 1 - done) for value, items in tape.lists.items()}
+        iteration = replay.rerun(known)
+        iteration.block(body, *(known[argument] for argument in body.arguments))
+        inner = Adjoints(iteration, dict(zip(captured, sums[len(slots) :], strict=True)))
         for slot, gradient in zip(slots, sums, strict=False):
-            inner.add(body.yielded[slot], refitted(gradient, turn[body.yielded[slot]].shape))
+            inner.add(body.yielded[slot], refitted(gradient, iteration[body.yielded[slot]].shape))
         backward(body, inner)
         return [*(inner.total(body.arguments[slot]) for slot in slots), *map(inner.total, captured)]
 
     initial = [*(adjoints.total(op.results[slot]) for slot in slots), *map(adjoints.total, captured)]
-    totals = core.for_loop(replay.b, tape.turns, reverse, initial)
+    totals = core.for_loop(replay.b, tape.trip_count, reverse, initial)
     adjoints.sums.update(zip(captured, totals[len(slots) :], strict=True))
     for slot, gradient in zip(slots, totals, strict=False):
         adjoints.add(op.operands[slot], refitted(gradient, replay[op.operands[slot]].shape))

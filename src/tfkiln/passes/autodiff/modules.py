@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tfkiln.analysis.bounds import Bounds
-from tfkiln.core import Builder, Tensor, conform
+from tfkiln.core import conform
 from tfkiln.errors import Error, did_you_mean
-from tfkiln.ir import Block, Function, Module, Region, Signature, TensorType, Value
+from tfkiln.ir import OPEN, Function, Module, Signature, TensorType, Value
 from tfkiln.ir.cloning import clone_function
-from tfkiln.ir.dependencies import symbol_sources
 from tfkiln.ir.specs import PURE, register_spec
 from tfkiln.passes.autodiff.activity import active_values, is_differentiable
 from tfkiln.passes.autodiff.adjoints import Adjoints
@@ -20,6 +19,7 @@ from tfkiln.passes.autodiff.rules import RULES
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.optimise import clean_up, optimise_loops
 from tfkiln.passes.simplify.dead_code import remove_dead_code, remove_dead_functions
+from tfkiln.rewrite.rebuild import start_rebuilding
 
 PREFIX = "grad_"
 
@@ -90,24 +90,21 @@ def _chosen(what: str, name: str, values: dict[str, Value]) -> Value:
     return values[name]
 
 
+def _with_open_sizes(type: TensorType) -> TensorType:
+    return replace(type, dims=tuple(dim if isinstance(dim, int) else OPEN for dim in type.shape))
+
+
 def _gradient_function(
     source: Function, entry: Signature, outputs: list[Value], variables: list[Value], output_gradients: bool
 ) -> Function:
-    function = Function(source.name, Region(Block()), dict(source.attrs), source.symbols_made)
-    b, count = Builder(function), len(entry.inputs)
-
-    def argument(type: TensorType) -> Tensor:
-        return b.wrap(function.body.add_argument(type))
-
-    def any_size(type: TensorType) -> TensorType:
-        return replace(type, dims=tuple(dim if isinstance(dim, int) else function.fresh_symbol() for dim in type.shape))
-
-    arguments = [argument(value.type) for value in source.arguments[:count]]
-    weights = [argument(any_size(output.type)) for output in outputs if output_gradients]
-    arguments += [argument(value.type) for value in source.arguments[count:]]
+    """Its arguments are the inputs, then the outputs' gradients if they are fed, then the variables."""
+    types, count = [argument.type for argument in source.arguments], len(entry.inputs)
+    weight_types = [_with_open_sizes(output.type) for output in outputs if output_gradients]
+    b, arguments = start_rebuilding(source, [*types[:count], *weight_types, *types[count:]])
+    function, weights = b.function, arguments[count : count + len(weight_types)]
+    function.attrs = dict(source.attrs)
     replay = Replay(b, active_values(variables))
-    replay.define(source.arguments, arguments, tuple(symbol_sources(source.arguments)))
-    results = replay.run(source.body, record=True)
+    results = replay.block(source.body, *arguments[:count], *arguments[count + len(weights) :])
     adjoints = Adjoints(replay)
     for index, output in enumerate(outputs):
         shape = replay[output].shape

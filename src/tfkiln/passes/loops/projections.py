@@ -10,19 +10,20 @@ from tfkiln.analysis.loops import CountedLoop, counted_loop, is_defined_outside
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op, Value
 from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.patterns import node, var
 
 rules = Rules()
+
+_ROW = node("reshape", node("dynamic_slice", var("sequence"), var("index"), axes=(0,), sizes=(1,)))
 
 
 def _sequence_behind(row: Value, op: Op) -> tuple[CountedLoop, Value, Value] | None:
     """The loop, the sequence and the index, if `row` is `sequence[index]` in a loop that visits all of it."""
-    reshape = row.producer("core.reshape")
-    window = reshape and reshape.operands[0].producer("core.dynamic_slice")
-    holder = op.block.op
-    loop = holder and counted_loop(holder)
-    if not window or not loop or (window.attrs["axes"], window.attrs["sizes"]) != ((0,), (1,)):
+    read, holder = _ROW.match(row), op.block.op
+    loop = counted_loop(holder) if read and holder else None
+    if read is None or loop is None:
         return None
-    sequence, index = window.operands
+    sequence, index = read["sequence"], read["index"]
     if sequence.type.shape[1:] != row.type.shape or not is_defined_outside(sequence, loop.loop):
         return None
     return (loop, sequence, index) if sequence.type.shape[0] in loop.known_limits and not loop.may_end_early else None

@@ -7,6 +7,7 @@ from tfkiln.ir import Dim, Function, Op, Role, TensorType
 from tfkiln.ir.dims import is_near_overflow, min_dim
 from tfkiln.ir.dtypes import BOOL, I32, I64
 from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.patterns import var
 
 rules = Rules()
 
@@ -84,14 +85,11 @@ def decide_by_counter(b: Builder, op: Op) -> Tensor | None:
     return None
 
 
-@rules.on("and")
-def merge_limits(b: Builder, op: Op) -> Tensor | None:
+@rules.match((var("i") < var("first")) & (var("i") < var("second")))
+def merge_limits(b: Builder, op: Op, i: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
     """i < m and i < n -> i < min(m, n)"""
-    first, second = (operand.producer("core.less") for operand in op.operands)
-    if not first or not second or first.operands[0] is not second.operands[0]:
-        return None
-    m, n = scalar_dim(first.operands[1]), scalar_dim(second.operands[1])
-    return None if m is None or n is None else b.wrap(first.operands[0]) < min_dim(m, n)
+    m, n = scalar_dim(first.value), scalar_dim(second.value)
+    return None if m is None or n is None else i < min_dim(m, n)
 
 
 @rules.on("if")

@@ -1,4 +1,4 @@
-"""Folding and algebraic identities. None changes how a result is rounded, but for a cube."""
+"""Folding and algebraic identities. Apart from a cube, none changes how a result is rounded."""
 
 import math
 from typing import Any
@@ -7,10 +7,11 @@ from tfkiln import core
 from tfkiln.analysis.regrouping import last_bit_shows
 from tfkiln.core import Builder, Tensor, folding
 from tfkiln.core.definitions import DEFINITIONS
-from tfkiln.ir import Op
+from tfkiln.ir import DType, Op
 from tfkiln.ir.dims import provably_le
 from tfkiln.ir.dtypes import BOOL
 from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.patterns import node, var
 
 rules = Rules()
 
@@ -68,8 +69,9 @@ def constant_last(b: Builder, op: Op) -> Tensor | None:
 def drop_neutral(b: Builder, op: Op) -> Tensor | None:
     """x + 0 -> x, x * 1 -> x, x and true -> x"""
     x, y = b.operands(op)
-    is_bitwise_and = op.kind == "and" and x.dtype != BOOL
-    neutral = -1 if is_bitwise_and else 0 if op.kind in ("add", "sub", "or") else 1
+    neutral = 0 if op.kind in ("add", "sub", "or") else 1
+    if op.kind == "and" and x.dtype != BOOL:
+        neutral = -1  # All bits are set.
     if y.splat == neutral:
         return like_result(x, op)
     return like_result(y, op) if op.kind in ("add", "mul", "and", "or") and x.splat == neutral else None
@@ -129,20 +131,15 @@ def select_by_logic(b: Builder, op: Op) -> Tensor | None:
     return condition | y if x.value is condition.value or x.splat == 1 else None
 
 
-@rules.on("not", "neg")
-def cancel_twice(b: Builder, op: Op) -> Tensor | None:
+@rules.match(*(node(kind, node(kind, var("x"))) for kind in ("not", "neg")))
+def cancel_twice(b: Builder, op: Op, x: Tensor) -> Tensor:
     """-(-x) -> x"""
-    inner = op.operands[0].producer(op.name)
-    return b.wrap(inner.operands[0]) if inner else None
+    return x
 
 
-@rules.on("cast")
-def drop_exact_cast(b: Builder, op: Op) -> Tensor | None:
+@rules.match(node("cast", node("cast", var("x"), dtype=var("between"))))
+def drop_exact_cast(b: Builder, op: Op, x: Tensor, between: DType) -> Tensor | None:
     """int32(int64(x)) -> int32(x), where the inner cast loses nothing"""
-    inner = op.operands[0].producer("core.cast")
-    if inner is None:
-        return None
-    x, between = b.wrap(inner.operands[0]), inner.result.type.dtype
     exact = x.dtype == BOOL or (x.dtype.kind == between.kind and x.dtype.bits < between.bits)
     return x.astype(op.result.type.dtype) if exact else None
 

@@ -7,8 +7,11 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, Op, Value
 from tfkiln.passes.simplify.algebra import ELEMENTWISE
 from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.patterns import node, var
 
 rules = Rules()
+
+_TRANSPOSED = node("transpose", var("x"), axes=var("order"))
 
 
 def reshaped(x: Tensor, shape: tuple[Dim, ...]) -> Tensor:
@@ -22,20 +25,16 @@ def drop_idle_movement(b: Builder, op: Op) -> Tensor | None:
     return b.wrap(op.operands[0]) if op.operands[0].type == op.result.type else None
 
 
-@rules.on("reshape", "broadcast")
-def merge_repeats(b: Builder, op: Op) -> Tensor | None:
+@rules.match(*(node(kind, node(kind, var("x"))) for kind in ("reshape", "broadcast")))
+def merge_repeats(b: Builder, op: Op, x: Tensor) -> Tensor:
     """reshape(reshape(x, r), s) -> reshape(x, s)"""
-    inner = op.operands[0].producer(op.name)
-    return b.emit(op.kind, b.wrap(inner.operands[0]), **op.attrs) if inner else None
+    return b.emit(op.kind, x, **op.attrs)
 
 
-@rules.on("reshape", "transpose", "slice", "reverse")
-def move_splat(b: Builder, op: Op) -> Tensor | None:
+@rules.match(*(node(kind, node("broadcast", var("x"))) for kind in ("reshape", "transpose", "slice", "reverse")))
+def move_splat(b: Builder, op: Op, x: Tensor) -> Tensor | None:
     """transpose(broadcast(scalar)) -> broadcast(scalar)"""
-    inner = op.operands[0].producer("core.broadcast")
-    if inner is None or inner.operands[0].type.shape != ():
-        return None
-    return b.full(op.result.type.shape, b.wrap(inner.operands[0]))
+    return b.full(op.result.type.shape, x) if x.rank == 0 else None
 
 
 @rules.on("transpose", "broadcast")
@@ -48,17 +47,14 @@ def movement_of_unit_axes(b: Builder, op: Op) -> Tensor | None:
     return reshaped(x, shape) if shape == (1,) * (len(shape) - x.rank) + x.shape else None
 
 
-@rules.on("transpose")
-def merge_transposes(b: Builder, op: Op) -> Tensor | None:
+@rules.match(node("transpose", _TRANSPOSED))
+def merge_transposes(b: Builder, op: Op, x: Tensor, order: tuple[int, ...]) -> Tensor:
     """transpose(transpose(x, p), q) -> transpose(x, p[q])"""
-    inner = op.operands[0].producer("core.transpose")
-    if inner is None:
-        return None
-    return core.transpose(b.wrap(inner.operands[0]), [inner.attrs["axes"][axis] for axis in op.attrs["axes"]])
+    return core.transpose(x, [order[axis] for axis in op.attrs["axes"]])
 
 
 def _common_transpose(op: Op, operands: tuple[Value, ...]) -> tuple[int, ...] | None:
-    """The permutation of `operands`, if each is so transposed or is constant, and one transpose is `op`'s alone."""
+    """The permutation of `operands`, if each is so transposed or is constant, and only `op` uses one of them."""
     transposes = [operand.producer("core.transpose") for operand in operands if operand.constant is None]
     if not all(transposes) or not any(inner and inner.result.sole_user is op for inner in transposes):
         return None
@@ -94,38 +90,42 @@ def sink_transpose_past_pad(b: Builder, op: Op) -> Tensor | None:
     return core.transpose(core.pad(_untransposed(x, axes), padding, value), axes)
 
 
-@rules.on("reduce", "mean")
-def reduce_before_transposing(b: Builder, op: Op) -> Tensor | None:
+@rules.match(node("reduce", _TRANSPOSED), node("mean", _TRANSPOSED))
+def reduce_before_transposing(b: Builder, op: Op, x: Tensor, order: tuple[int, ...]) -> Tensor:
     """sum(transpose(x, p), a) -> transpose(sum(x, p[a]))"""
-    inner = op.operands[0].producer("core.transpose")
-    if inner is None:
-        return None
-    reduced = tuple(sorted(inner.attrs["axes"][axis] for axis in op.attrs["axes"]))
-    kept = [axis for axis in inner.attrs["axes"] if axis not in reduced]
-    result = b.emit(op.kind, b.wrap(inner.operands[0]), **op.attrs | {"axes": reduced})
+    reduced = tuple(sorted(order[axis] for axis in op.attrs["axes"]))
+    kept = [axis for axis in order if axis not in reduced]
+    result = b.emit(op.kind, x, **op.attrs | {"axes": reduced})
     return core.transpose(result, [sorted(kept).index(axis) for axis in kept])
 
 
-@rules.on("matmul")
-def absorb_transposes(b: Builder, op: Op) -> Tensor | None:
+def _swaps_last_axes(order: tuple[int, ...]) -> bool:
+    rank = len(order)
+    return order == (*range(rank - 2), rank - 1, rank - 2)
+
+
+@rules.match(node("matmul", _TRANSPOSED, var("y")))
+def absorb_left_transpose(b: Builder, op: Op, x: Tensor, order: tuple[int, ...], y: Tensor) -> Tensor | None:
+    """matmul(transpose(x), y) -> matmul(x, y, transpose_x)"""
+    if not _swaps_last_axes(order):
+        return None
+    return b.emit("matmul", x, y, **op.attrs | {"transpose_x": not op.attrs["transpose_x"]})
+
+
+@rules.match(node("matmul", var("x"), node("transpose", var("y"), axes=var("order"))))
+def absorb_right_transpose(b: Builder, op: Op, x: Tensor, y: Tensor, order: tuple[int, ...]) -> Tensor | None:
     """matmul(x, transpose(y)) -> matmul(x, y, transpose_y)"""
-    for index, flag in enumerate(("transpose_x", "transpose_y")):
-        inner, rank = op.operands[index].producer("core.transpose"), len(op.operands[index].type.shape)
-        if inner and inner.attrs["axes"] == (*range(rank - 2), rank - 1, rank - 2):
-            operands = b.operands(op)
-            operands[index] = b.wrap(inner.operands[0])
-            return b.emit("matmul", *operands, **op.attrs | {flag: not op.attrs[flag]})
-    return None
+    if not _swaps_last_axes(order):
+        return None
+    return b.emit("matmul", x, y, **op.attrs | {"transpose_y": not op.attrs["transpose_y"]})
 
 
-@rules.on("transpose")
-def swap_factors(b: Builder, op: Op) -> Tensor | None:
+_PRODUCT = node("matmul", var("x"), var("y"), transpose_x=var("transpose_x"), transpose_y=var("transpose_y"))
+
+
+@rules.match(node("transpose", _PRODUCT), exclusive=True)
+def swap_factors(b: Builder, op: Op, x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> Tensor | None:
     """transpose(x @ y) -> transpose(y) @ transpose(x)"""
-    product, rank = op.operands[0].producer("core.matmul"), len(op.result.type.shape)
-    if not product or not product.result.sole_user or op.attrs["axes"] != (*range(rank - 2), rank - 1, rank - 2):
+    if not _swaps_last_axes(op.attrs["axes"]) or y.rank != x.rank or y.constant is not None:
         return None
-    x, y = b.operands(product)
-    if y.rank != x.rank or y.constant is not None:
-        return None
-    flags = product.attrs
-    return b.emit("matmul", y, x, transpose_x=not flags["transpose_y"], transpose_y=not flags["transpose_x"])
+    return b.emit("matmul", y, x, transpose_x=not transpose_y, transpose_y=not transpose_x)

@@ -5,27 +5,22 @@ import itertools
 from tfkiln import core
 from tfkiln.analysis.loops import scalar_dim
 from tfkiln.core import Builder, Tensor
-from tfkiln.ir import Dim, Op
+from tfkiln.ir import Dim, Op, Shape
 from tfkiln.ir.dims import product, provably_le
 from tfkiln.passes.simplify.algebra import like_result
 from tfkiln.passes.simplify.layout_rules import reshaped
 from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.patterns import node, one_of, var
 
 rules = Rules()
 
 
-@rules.on("slice")
-def merge_slices(b: Builder, op: Op) -> Tensor | None:
+@rules.match(node("slice", node("slice", var("x"), starts=var("bases"), strides=var("steps"))))
+def merge_slices(b: Builder, op: Op, x: Tensor, bases: Shape, steps: tuple[int, ...]) -> Tensor:
     """x[a:][b:] -> x[a + b:]"""
-    inner = op.operands[0].producer("core.slice")
-    if inner is None:
-        return None
-    axes = list(
-        zip(inner.attrs["starts"], inner.attrs["strides"], op.attrs["starts"], op.attrs["strides"], strict=True)
-    )
-    starts = tuple(base + start * step for base, step, start, _ in axes)
-    strides = tuple(step * stride for _, step, _, stride in axes)
-    return b.emit("slice", b.wrap(inner.operands[0]), starts=starts, sizes=op.attrs["sizes"], strides=strides)
+    starts = tuple(base + start * step for base, step, start in zip(bases, steps, op.attrs["starts"], strict=True))
+    strides = tuple(step * stride for step, stride in zip(steps, op.attrs["strides"], strict=True))
+    return b.emit("slice", x, starts=starts, sizes=op.attrs["sizes"], strides=strides)
 
 
 @rules.on("slice")
@@ -59,14 +54,10 @@ def slice_each_part(b: Builder, op: Op) -> Tensor | None:
     return b.emit("concat", *parts, axis=axis)
 
 
-@rules.on("slice")
-def slice_before_stacking(b: Builder, op: Op) -> Tensor | None:
+@rules.match(node("slice", node("reshape", node("concat").named("source"))))
+def slice_before_stacking(b: Builder, op: Op, source: Tensor) -> Tensor | None:
     """concat(xs)[None][:, s] -> concat(xs)[s][None]"""
-    reshape = op.operands[0].producer("core.reshape")
-    if reshape is None or not reshape.operands[0].producer("core.concat"):
-        return None
-    source = b.wrap(reshape.operands[0])
-    if reshape.result.type.shape != (1, *source.shape) or op.attrs["sizes"][0] != 1:
+    if op.operands[0].type.shape != (1, *source.shape) or op.attrs["sizes"][0] != 1:
         return None
     return reshaped(b.emit("slice", source, **{name: axes[1:] for name, axes in op.attrs.items()}), op.attrs["sizes"])
 
@@ -108,29 +99,23 @@ def rejoin(b: Builder, op: Op) -> Tensor | None:
     return b.wrap(whole)
 
 
-@rules.on("gather")
-def gather_once(b: Builder, op: Op) -> Tensor | None:
+@rules.match(node("gather", var("table"), node("broadcast", var("indices")), axis=0, batch_dims=0))
+def gather_once(b: Builder, op: Op, table: Tensor, indices: Tensor) -> Tensor:
     """table[broadcast(i)] -> broadcast(table[i])"""
-    inner = op.operands[1].producer("core.broadcast")
-    if inner is None or (op.attrs["axis"], op.attrs["batch_dims"]) != (0, 0):
-        return None
-    return like_result(core.gather(b.wrap(op.operands[0]), b.wrap(inner.operands[0])), op)
+    return like_result(core.gather(table, indices), op)
 
 
-@rules.on("reduce")
-def bound_positions(b: Builder, op: Op) -> Tensor | None:
+_IOTA = node("iota", size=var("count"))
+_POSITIONS = one_of(_IOTA, node("reshape", _IOTA)).named("positions")
+
+
+@rules.match(node("reduce", (var("low") <= _POSITIONS) & (var("high") > _POSITIONS), kind="all"))
+def bound_positions(b: Builder, op: Op, positions: Tensor, count: Dim, low: Tensor, high: Tensor) -> Tensor | None:
     """all(0 <= iota(n) and iota(n) < m) -> n <= m, which is how a table of positions is checked"""
-    both = op.operands[0].producer("core.and")
-    if both is None or op.attrs["kind"] != "all" or op.result.type.shape != ():
+    limit = scalar_dim(high.value)
+    if op.result.type.shape != () or scalar_dim(low.value) != 0 or not isinstance(limit, int) or limit < 0:
         return None
-    low, high = both.operands[0].producer("core.less_equal"), both.operands[1].producer("core.less")
-    if not low or not high or low.operands[1] is not high.operands[0] or scalar_dim(low.operands[0]) != 0:
-        return None
-    reshape, limit = high.operands[0].producer("core.reshape"), scalar_dim(high.operands[1])
-    iota = (reshape.operands[0] if reshape else high.operands[0]).producer("core.iota")
-    if iota is None or not isinstance(limit, int) or limit < 0:
-        return None
-    return b.from_dims(iota.attrs["size"], iota.attrs["dtype"]) <= limit
+    return b.from_dims(count, positions.dtype) <= limit
 
 
 @rules.on("dynamic_update_slice")

@@ -7,9 +7,9 @@ from tfkiln.passes.optimise import clean_up
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.passes.simplify.forwarding import forward_invariants
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.value_analysis import Shadow
+from tfkiln.tf.value_analysis import ValueAnalysis
 
-_OBSERVE = "shadow.observe"
+_OBSERVE = "analysis.observe"
 
 
 def canonicalize(module: Module) -> None:
@@ -28,15 +28,15 @@ def _meanings(module: Module, function: Function) -> dict[Value, Value]:
 
     def see(value: Value, lowered: Lowered) -> None:
         if isinstance(lowered, Tensor):
-            shadow.b.insert(_OBSERVE, [lowered], attrs={"index": len(observed)})
+            analysis.b.insert(_OBSERVE, [lowered], attrs={"index": len(observed)})
             observed.append(value)
 
-    shadow = Shadow(module, see, enters_callees=False)
-    shadow.function(function)
-    shadow.b.insert("func.return", [])
-    clean_up(shadow.b.function)
+    analysis = ValueAnalysis(module, see, enters_callees=False)
+    analysis.function(function)
+    analysis.b.insert("func.return", [])
+    clean_up(analysis.b.function)
     found: dict[Value, set[Value]] = {}
-    for op in shadow.b.function.walk():
+    for op in analysis.b.function.walk():
         if op.name == _OBSERVE:
             found.setdefault(observed[op.attrs["index"]], set()).update(op.operands)
     return {value: meanings.pop() for value, meanings in found.items() if len(meanings) == 1}

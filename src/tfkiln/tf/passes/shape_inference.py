@@ -5,7 +5,7 @@ from tfkiln.ir import OPEN, BareType, Module, Op, Shape, TensorType, Value
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.text.printer import function_types
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.value_analysis import Shadow
+from tfkiln.tf.value_analysis import ValueAnalysis
 from tfkiln.tf.vocabulary import WRAPPERS
 
 
@@ -22,7 +22,7 @@ def infer_shapes(module: Module) -> None:
         if function.region.blocks and not (
             function.name in called and function.attrs.get("sym_visibility") == "private"
         ):
-            Shadow(module, see, enters_callees=True).function(function)
+            ValueAnalysis(module, see, enters_callees=True).function(function)
     for value, dims in found.items():
         if _may_change(value):
             value.type = TensorType(value.type.dtype, _refined(value.type.dims, dims))

@@ -17,7 +17,7 @@ from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter
 from tfkiln.tf.host_ops.environment import Files
 from tfkiln.tf.host_ops.tables import read_vocabulary
-from tfkiln.tf.walk import Walk
+from tfkiln.tf.walk import Lowerer
 
 _TABLES = ("tf.HashTableV2", "tf.MutableHashTableV2")
 _FILLS = ("tf.LookupTableImportV2", "tf.InitializeTableV2", "tf.InitializeTableFromTextFileV2")
@@ -70,8 +70,8 @@ def _evaluated(values: Sequence[Value]) -> list[Array] | None:
     for op in reversed(ops):
         block.insert(cloner.op(op))
     block.insert(Op("func.return", [cloner[value] for value in values]))
-    walk = Walk(Builder(Function("contents", Region(Block())), eager=True), keep_unknown=True)
-    arrays = [x.constant for x in walk.block(block) if isinstance(x, Tensor) and x.constant is not None]
+    lowerer = Lowerer(Builder(Function("contents", Region(Block())), eager=True), keep_unknown=True)
+    arrays = [x.constant for x in lowerer.block(block) if isinstance(x, Tensor) and x.constant is not None]
     return arrays if len(arrays) == len(values) else None
 
 
