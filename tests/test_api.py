@@ -115,7 +115,7 @@ def test_a_users_lowering_outlasts_the_import_of_the_built_in_one(tmp_path):
     script = """
 import tfkiln
 tfkiln.lowers("Square")(lambda b, x: x + 1)
-import tfkiln.tf.op_gradients
+import tfkiln.autodiff.rules.tensorflow
 assert tfkiln.load("graph.pbtxt").compile("reference")({"x:0": [3]})["y:0"].tolist() == [4]
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

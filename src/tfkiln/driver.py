@@ -108,20 +108,19 @@ def differentiate(
     source: Source, gradients: Sequence[Gradient], checkpoint_within: Mapping[str, int] | None = None
 ) -> Module:
     """Unoptimised core. Given bounds to `checkpoint_within`, the last gradient's loops record less and run twice."""
-    from tfkiln.passes import autodiff
-    from tfkiln.passes.autodiff.marks import remove_marks
+    from tfkiln import autodiff
 
     module = _lowered_with_marks(source.read(with_gradients=True), gradients[0])
     for each in gradients:
         bounds = checkpoint_within if each is gradients[-1] else None
         module = autodiff.differentiate(module, each.signature, each.of, each.wrt, each.output_gradients, bounds)
-    on_each_function(remove_marks)(module)
+    on_each_function(autodiff.remove_marks)(module)
     return module
 
 
 def _lowered_with_marks(module: Module, gradient: Gradient) -> Module:
     """One signature as core, with marks wherever TensorFlow's gradient is not that of the lowering."""
-    from tfkiln.tf.passes.gradient_marks import mark_op_gradients, mark_overrides
+    from tfkiln.autodiff import mark_op_gradients, mark_overrides
     from tfkiln.tf.state.freezing import UNFROZEN
 
     check_files_unchanged(module)

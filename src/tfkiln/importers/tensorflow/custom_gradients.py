@@ -1,4 +1,4 @@
-"""Calls the gradient functions that a file stores, between marks, beside the ops that they are for.
+"""Links the gradient functions that a file stores to the ops that they are for.
 
 A SavedModel has one for each `tf.custom_gradient`. It takes a gradient for each operand of an IdentityN, then what it
 captures: tensors of the functions around it, variables and constants. A TensorFlow 1 `Defun` may have one too, which
@@ -8,16 +8,16 @@ takes the function's arguments and then its results' gradients.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tfkiln.autodiff.tf_marks import OVERRIDE, call_gradient, refuse
 from tfkiln.importers.tensorflow.nodes import Tensor, malformed, parse_tensor
 from tfkiln.importers.tensorflow.translation import Cut, Translator
-from tfkiln.ir import Function, Module, Op, Role, SymbolRef, TensorType, Value
+from tfkiln.ir import Function, Module, Op, Role, TensorType, Value
 from tfkiln.ir.cloning import Cloner
-from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.passes.gradient_marks import OVERRIDE, mark, refuse
+from tfkiln.tf.emitter import Emitter
 
 
 class CustomGradients:
-    """Make it before anything is translated, so that the tensors that only gradients use are kept."""
+    """It must exist before anything is translated, so that the tensors that only gradients use are kept."""
 
     def __init__(self, translator: Translator, library: Any, objects: Any) -> None:
         self._translator, self._signatures = translator, objects.concrete_functions
@@ -94,7 +94,7 @@ class CustomGradients:
             captures = zip(saved.bound_inputs, gradient.arguments[len(incoming) :], strict=False)
             return [*incoming, *(self._capture(emit, number, argument.type) for number, argument in captures)]
 
-        _call_between_marks(op, gradient, targets, arguments)
+        _call_checked(op, gradient, targets, arguments)
 
     def _capture(self, emit: Emitter, number: int, type: TensorType) -> Value:
         if number in self._tensors:
@@ -106,17 +106,16 @@ class CustomGradients:
 def _link_defun(call: Op, gradient: Function) -> None:
     count = len(call.results)
     targets = range(count, count + len(call.operands))
-    _call_between_marks(call, gradient, targets, lambda _, incoming: [*call.operands, *incoming[:count]])
+    _call_checked(call, gradient, targets, lambda _, incoming: [*call.operands, *incoming[:count]])
 
 
-def _call_between_marks(
+def _call_checked(
     op: Op, gradient: Function, targets: Sequence[int], arguments: Callable[[Emitter, list[Value]], list[Value]]
 ) -> None:
-    def build(emit: Emitter, values: list[Value]) -> Op:
-        given = arguments(emit, emit.op("_OpenGradient", values, types_of(values)).results)
+    def checked(emit: Emitter, incoming: list[Value]) -> list[Value]:
+        given = arguments(emit, incoming)
         if (len(given), len(targets)) != (len(gradient.arguments), len(gradient.results)):
             raise malformed(str(op.location), f"does not fit its gradient function {gradient.name!r}")
-        call = emit.op("StatefulPartitionedCall", given, types_of(gradient.results), f=SymbolRef(gradient.name))
-        return emit.op("_CloseGradient", [*values, *call.results], types_of(values), targets=tuple(targets))
+        return given
 
-    mark(op, build)
+    call_gradient(op, gradient, targets, checked)

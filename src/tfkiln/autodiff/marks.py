@@ -1,4 +1,4 @@
-"""Ops that pass their operands on as they are, and say what the gradient through them is."""
+"""Marks in core: ops that pass their operands on unchanged, and say what the gradient through them is."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,11 +10,14 @@ from tfkiln.ir.specs import register_spec
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 GIVEN = "gradients.given"
-"""Its region takes a gradient for each result, and yields those of the operands whose places begin `targets`."""
+"""Its region takes a gradient for each result, and yields those of the operands that `targets` lists, in order."""
 REFUSED = "gradients.refused"
 """A gradient that reaches it is an error, with a `cause` and a `remedy`."""
 OPENING, CLOSING = "gradients.opening", "gradients.closing"
-"""A `GIVEN` whose region still lies in line: one makes the region's arguments, the other takes what it yields too."""
+"""The two ends of a `GIVEN` whose region has not been made yet, because its ops came from inlining a call.
+
+The results of `OPENING` stand for the region's arguments. `CLOSING` takes the marked values, then what it yields.
+"""
 
 register_spec(GIVEN, OpSpec(pure=True))
 register_spec(REFUSED, OpSpec(pure=True))
@@ -23,6 +26,7 @@ register_spec(REFUSED, OpSpec(pure=True))
 def with_gradient(
     b: Builder, values: Sequence[Tensor], targets: Sequence[int], gradients: Callable[..., Sequence[Tensor]]
 ) -> list[Tensor]:
+    """`values` behind a `GIVEN` mark, whose region is traced from `gradients`."""
     types = [value.type for value in values]
     block = Block(types)
     try:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from tfkiln import core
+from tfkiln.autodiff.protocol import Sparse
+from tfkiln.autodiff.replay import Replay
 from tfkiln.core import Tensor
 from tfkiln.ir import Shape, Value
 from tfkiln.ir.dims import min_dim
-from tfkiln.passes.autodiff.replay import Replay
 
 
 @dataclass
@@ -16,8 +17,12 @@ class Adjoints:
     replay: Replay
     sums: dict[Value, Tensor] = field(default_factory=dict)
 
-    def add(self, value: Value, gradient: Tensor) -> None:
-        if value in self.replay.active:
+    def add(self, value: Value, gradient: Tensor | Sparse) -> None:
+        if value not in self.replay.active:
+            return
+        if isinstance(gradient, Sparse):
+            self.sums[value] = gradient.add_to(self.total(value))
+        else:
             gradient = core.conform(gradient, self.replay[value].shape)
             self.sums[value] = self.sums[value] + gradient if value in self.sums else gradient
 
@@ -28,7 +33,7 @@ class Adjoints:
 
 
 def refitted(gradient: Tensor, shape: Shape) -> Tensor:
-    """Cut or padded to `shape`. A buffer's spare rows have no gradient, and their number is a target's to choose."""
+    """`gradient`, cut or padded to `shape`. A target chooses how many spare rows a buffer has; they get no gradient."""
     if gradient.shape == shape:
         return gradient
     kept = [min_dim(have, want) for have, want in zip(gradient.shape, shape, strict=True)]

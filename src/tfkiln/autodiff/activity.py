@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from tfkiln.autodiff.marks import GIVEN
 from tfkiln.ir import Op, Role, Value
-from tfkiln.passes.autodiff.marks import GIVEN
 
 
 def is_differentiable(value: Value) -> bool:
@@ -11,7 +11,7 @@ def is_differentiable(value: Value) -> bool:
 
 
 def active_values(variables: Iterable[Value]) -> set[Value]:
-    """Those that change smoothly with `variables`."""
+    """The floating-point values that depend on `variables`, other than through a `stop_gradient`."""
     active: set[Value] = set()
     pending = list(variables)
     while pending:

@@ -3,6 +3,7 @@
 import math
 
 from tfkiln import core
+from tfkiln.autodiff.protocol import Gradients, Step, rule
 from tfkiln.core import Tensor, conj, matmul, select
 from tfkiln.core.kernel_gradient import kernel_gradient
 from tfkiln.core.pooling import first_holders, overlap_add, window_counts, window_views
@@ -10,7 +11,6 @@ from tfkiln.core.tensor import Operand
 from tfkiln.core.triangular import triangular_solve
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir.dims import product
-from tfkiln.passes.autodiff.rules import Gradients, Step, rule
 
 
 @rule("matmul")
@@ -43,7 +43,7 @@ def of_convolution(s: Step, x: Tensor, kernel: Tensor) -> Gradients:
 
 
 def _without_channel_scales(g: Tensor) -> tuple[Tensor, Operand]:
-    """A batch normalisation's scales cost less on the kernel than on one more tensor of the layer's size."""
+    """Splits off a batch normalisation's scales, since scaling the kernel costs less than scaling the gradient."""
     if product_op := g.producer("mul"):
         whole, scales = g.builder.operands(product_op)
         if whole.shape == g.shape and scales.rank and scales.size == scales.shape[-1]:
@@ -66,7 +66,7 @@ def _window(kernel: Tensor) -> list[int]:
 
 @rule("max_pool")
 def of_max_pool(s: Step, x: Tensor) -> Gradients:
-    """That of the expansion would hold a tensor of the input's size for each position in the window."""
+    """Differentiating the expansion would keep a tensor of the input's size for each position in the window."""
 
     def spread() -> Tensor:
         holders = first_holders(window_views(x, x.dtype.lowest, **s.attrs), s.y)
@@ -90,12 +90,12 @@ def _triangle(x: Tensor, lower: bool) -> Tensor:
 def of_solution(s: Step, matrix: Tensor, right: Tensor) -> Gradients:
     lower = s.attrs["lower"]
     of_right = triangular_solve(conj(_transposed(matrix)), s.g, not lower)
-    return [lambda: _triangle(-matmul(of_right, conj(s.y), False, True), lower), lambda: of_right]
+    return [lambda: _triangle(-matmul(of_right, conj(s.y), False, True), lower), of_right]
 
 
 @rule("cholesky")
 def of_factor(s: Step, x: Tensor) -> Gradients:
-    """Symmetric, as TensorFlow's is, though only the lower triangle is read."""
+    """The gradient is symmetric, as TensorFlow's is, though only the lower triangle is read."""
     adjoint = conj(_transposed(s.y))
     middle = matmul(adjoint, s.g)
     middle = _triangle(middle, True) - 0.5 * _triangle(_triangle(middle, True), False)

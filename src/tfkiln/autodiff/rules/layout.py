@@ -4,12 +4,12 @@ import itertools
 from functools import partial
 
 from tfkiln import core
+from tfkiln.autodiff.adjoints import refitted
+from tfkiln.autodiff.protocol import Gradients, Sparse, Step, rule
 from tfkiln.core import Tensor, select
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Dim
 from tfkiln.ir.dims import max_dim, product
-from tfkiln.passes.autodiff.adjoints import refitted
-from tfkiln.passes.autodiff.rules import SPARSE_RULES, Gradients, Step, rule
 
 
 @rule("reshape")
@@ -69,7 +69,7 @@ def overwritten(s: Step, x: Tensor, update: Tensor, *starts: Tensor) -> Gradient
     window = core.dynamic_slice(s.g, starts, [update.shape[axis] for axis in axes], axes)
     return [
         lambda: core.dynamic_update_slice(s.g, x.builder.zeros(update.shape, x.dtype), starts, axes),
-        lambda: window,
+        window,
     ]
 
 
@@ -83,7 +83,7 @@ def scattered(s: Step, x: Tensor, indices: Tensor, updates: Tensor) -> Gradients
 
     is_inside = (indices >= 0) & (indices < x.shape[0])
     if combine == "add":
-        return [lambda: s.g, None, lambda: picked(s.g, is_inside)]
+        return [s.g, None, lambda: picked(s.g, is_inside)]
     if combine == "set":  # As in TensorFlow, where any of the updates to one place may win, each gets the gradient.
         return [
             lambda: core.scatter(s.g, indices, b.zeros(updates.shape, x.dtype)),
@@ -98,7 +98,7 @@ def scattered(s: Step, x: Tensor, indices: Tensor, updates: Tensor) -> Gradients
 
 
 def _multiplied(s: Step, x: Tensor, indices: Tensor, updates: Tensor, inside: Tensor) -> Gradients:
-    """A factor's slope is the product of the others, which is taken with the zeros counted apart."""
+    """A factor's derivative is the product of the other factors. Zeros are counted and left out of that product."""
     if x.dtype.is_complex:
         raise UnsupportedError("a scattered product of complex numbers has no gradient.", "Use tf.reduce_prod.")
 
@@ -121,14 +121,21 @@ def _multiplied(s: Step, x: Tensor, indices: Tensor, updates: Tensor, inside: Te
     ]
 
 
-def _add_to_window(s: Step, total: Tensor, *starts: Tensor) -> Tensor:
-    axes = s.attrs["axes"]
-    return core.dynamic_update_slice(
-        total, core.dynamic_slice(total, starts, s.attrs["sizes"], axes) + s.g, starts, axes
-    )
+@rule("dynamic_slice")
+def windowed(s: Step, x: Tensor, *starts: Tensor) -> Gradients:
+    def add_to_window(total: Tensor) -> Tensor:
+        window = core.dynamic_slice(total, starts, s.attrs["sizes"], s.attrs["axes"])
+        return core.dynamic_update_slice(total, window + s.g, starts, s.attrs["axes"])
+
+    return [Sparse(add_to_window)]
 
 
-def _add_to_rows(s: Step, total: Tensor, indices: Tensor) -> Tensor:
+@rule("gather")
+def gathered(s: Step, x: Tensor, indices: Tensor) -> Gradients:
+    return [Sparse(partial(_add_to_rows, s, indices))]
+
+
+def _add_to_rows(s: Step, indices: Tensor, total: Tensor) -> Tensor:
     """With the batch axes and the gathered axis made into one, a gather's gradient is a scatter."""
     axis, batch_dims, shape = s.attrs["axis"], s.attrs["batch_dims"], total.shape
     batches, between, after = (
@@ -146,6 +153,3 @@ def _add_to_rows(s: Step, total: Tensor, indices: Tensor) -> Tensor:
     return core.reshape(
         core.transpose(core.reshape(added, (batches, shape[axis], between, after)), (0, 2, 1, 3)), shape
     )
-
-
-SPARSE_RULES.update({"core.dynamic_slice": _add_to_window, "core.gather": _add_to_rows})

@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tfkiln.analysis.bounds import Bounds
+from tfkiln.autodiff.activity import active_values, is_differentiable
+from tfkiln.autodiff.adjoints import Adjoints
+from tfkiln.autodiff.backward import backward
+from tfkiln.autodiff.checkpoints import checkpoint_loops
+from tfkiln.autodiff.marks import close_regions
+from tfkiln.autodiff.protocol import RULES
+from tfkiln.autodiff.replay import Replay
 from tfkiln.core import conform
 from tfkiln.errors import Error, did_you_mean
 from tfkiln.ir import OPEN, Function, Module, Signature, TensorType, Value
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.specs import PURE, register_spec
-from tfkiln.passes.autodiff.activity import active_values, is_differentiable
-from tfkiln.passes.autodiff.adjoints import Adjoints
-from tfkiln.passes.autodiff.backward import backward
-from tfkiln.passes.autodiff.checkpoints import checkpoint_loops
-from tfkiln.passes.autodiff.marks import close_regions
-from tfkiln.passes.autodiff.replay import Replay
-from tfkiln.passes.autodiff.rules import RULES
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.optimise import clean_up, optimise_loops
 from tfkiln.passes.simplify.dead_code import remove_dead_code, remove_dead_functions
@@ -23,10 +23,11 @@ from tfkiln.rewrite.rebuild import start_rebuilding
 
 PREFIX = "grad_"
 
-# Simplifying would drop the first, and may swap the operands of the others, which decides where a tie's gradient goes.
-_DISGUISES = {f"core.{kind}": f"core.disguised_{kind}" for kind in ("stop_gradient", "max", "min")}
-for _disguise in _DISGUISES.values():
-    register_spec(_disguise, PURE)
+# These are renamed while the function is simplified, so that no rewrite knows them. One would drop `stop_gradient`,
+# and another may swap the operands of `max` and `min`, whose order decides where a tie's gradient goes.
+_PROTECTED = {f"core.{kind}": f"core.protected_{kind}" for kind in ("stop_gradient", "max", "min")}
+for _name in _PROTECTED.values():
+    register_spec(_name, PURE)
 
 
 def differentiate(
@@ -47,7 +48,8 @@ def differentiate(
     source = clone_function(module.functions[entry.function])
     close_regions(source)
     legalise(source, lambda op: op.name in RULES)
-    _tidy(source, lift_projections=checkpoint_within is None)  # A lifted projection holds a row for every turn.
+    # A lifted projection holds a row for every iteration, which would defeat checkpointing.
+    _simplify(source, lift_projections=checkpoint_within is None)
     if checkpoint_within is not None:
         checkpoint_loops(source, Bounds(source, entry.inputs, checkpoint_within))
     arguments = dict(zip((*entry.inputs, *entry.reads), source.arguments, strict=True))
@@ -55,8 +57,7 @@ def differentiate(
     variables = [_chosen("input, or variable that this signature reads,", name, arguments) for name in wrt]
     function = _gradient_function(source, entry, outputs, variables, output_gradients)
     inputs = (*entry.inputs, *(PREFIX + name for name in of if output_gradients))
-    # In the gradient of a gradient, `grad_x` may be taken.
-    names = (*of, *(PREFIX * (1 + (PREFIX + name in of)) + name for name in wrt))
+    names = (*of, *(_gradient_name(name, of) for name in wrt))
     if len(set(inputs)) < len(inputs) or len(set(names)) < len(names):
         raise Error(f"the gradient would have two tensors of one name among {[*inputs, *names]}. Name each only once.")
     differentiated = replace(
@@ -69,15 +70,20 @@ def differentiate(
     return differentiated
 
 
-def _tidy(function: Function, lift_projections: bool) -> None:
-    """Loops with fixed buffers and no invariants record the least."""
+def _gradient_name(name: str, outputs: Sequence[str]) -> str:
+    """In the gradient of a gradient, `grad_x` may be an output already."""
+    return PREFIX + PREFIX + name if PREFIX + name in outputs else PREFIX + name
+
+
+def _simplify(function: Function, lift_projections: bool) -> None:
+    """A loop records less once its buffers have a fixed size and its invariants are hoisted."""
     for op in function.walk():
-        if op.name in _DISGUISES and is_differentiable(op.result):
-            op.name = _DISGUISES[op.name]
+        if op.name in _PROTECTED and is_differentiable(op.result):
+            op.name = _PROTECTED[op.name]
     clean_up(function)
     optimise_loops(function, lift_projections)
     remove_dead_code(function)
-    names = {disguise: name for name, disguise in _DISGUISES.items()}
+    names = {protected: name for name, protected in _PROTECTED.items()}
     for op in function.walk():
         op.name = names.get(op.name, op.name)
 

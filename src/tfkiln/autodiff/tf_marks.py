@@ -1,25 +1,33 @@
-"""Keeps what TensorFlow says of gradients through lowering. Only a model to differentiate gets these marks."""
+"""Marks on `tf.*` ops that carry TensorFlow's gradients through lowering. Only a model to differentiate gets them.
+
+A mark is an op that passes its operands on unchanged. Each lowers to one of the core marks in `marks.py`.
+"""
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfkiln.core import Builder, NotConstantError, Tensor, summed_to
+from tfkiln.autodiff import marks
+from tfkiln.autodiff.activity import is_differentiable
+from tfkiln.autodiff.protocol import RULES, Sparse, Step
+from tfkiln.autodiff.rules.tensorflow import WITH_STATISTICS
+from tfkiln.core import Builder, NotConstantError, Tensor
 from tfkiln.errors import UnsupportedError
-from tfkiln.ir import Block, Function, Op, Role, Value
-from tfkiln.passes.autodiff import marks
-from tfkiln.passes.autodiff.activity import is_differentiable
+from tfkiln.ir import Block, Function, Op, Role, SymbolRef, Value
+from tfkiln.rewrite.patterns import node, one_of, var
 from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter, types_of
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.op_gradients import GRADIENTS, WITH_STATISTICS, Step
 
 OVERRIDE = "_gradient_op_type"
 """The attribute with which `tf.custom_gradient` and `gradient_override_map` name another gradient for an op."""
 
+_SCALED = one_of(var("x"), node("tf.Mul", var("x"), var("beta")), node("tf.Mul", var("beta"), var("x")))
+_SWISH = node("tf.Mul", var("x"), node("tf.Sigmoid", _SCALED))
 
-def mark(op: Op, build: Callable[[Emitter, list[Value]], Op]) -> None:
-    """`build` passes the op's results, then its operands, through a mark. An IdentityN has both as its results."""
+
+def _mark(op: Op, build: Callable[[Emitter, list[Value]], Op]) -> None:
+    """`build` passes the op's results, then its operands, through a mark. An IdentityN's results are both already."""
     users = [list(result.users) for result in op.results]
     marked = build(Emitter.behind(op), [*op.results, *(() if op.kind == "IdentityN" else op.operands)])
     for old, new, earlier in zip(op.results, marked.results, users, strict=False):
@@ -28,19 +36,37 @@ def mark(op: Op, build: Callable[[Emitter, list[Value]], Op]) -> None:
 
 
 def _mark_as(op: Op, kind: str, **attrs: Any) -> None:
-    mark(op, lambda emit, values: emit.op(kind, values, types_of(values), **attrs))
+    _mark(op, lambda emit, values: emit.op(kind, values, types_of(values), **attrs))
 
 
 def refuse(op: Op, cause: str, remedy: str) -> None:
+    """Make it an error for a gradient to reach `op`."""
     _mark_as(op, "_RefusedGradient", cause=cause, remedy=remedy)
 
 
+def call_gradient(
+    op: Op, gradient: Function, targets: Sequence[int], arguments: Callable[[Emitter, list[Value]], list[Value]]
+) -> None:
+    """Have a function from the model's file compute the gradients of `op`.
+
+    `arguments` builds the function's arguments from the incoming gradients. Its results are the gradients of the marked
+    values at the positions in `targets`.
+    """
+
+    def build(emit: Emitter, values: list[Value]) -> Op:
+        given = arguments(emit, emit.op("_OpenGradient", values, types_of(values)).results)
+        call = emit.op("StatefulPartitionedCall", given, types_of(gradient.results), f=SymbolRef(gradient.name))
+        return emit.op("_CloseGradient", [*values, *call.results], types_of(values), targets=tuple(targets))
+
+    _mark(op, build)
+
+
 def mark_overrides(function: Function) -> None:
-    """For the overrides that the file has no function for. This comes before identities are dropped."""
+    """Mark the ops whose custom gradient the file names but does not store. Identities must not be dropped yet."""
     for op in function.walk():
         name = op.attrs.pop(OVERRIDE, None)
         if name == "Identity" and op.kind != name and len(op.operands) == len(op.results) == 1:
-            _mark_as(op, "_OpGradient", of=name, count=1, attributes={})
+            _mark_as(op, "_OpGradient", of="tf.Identity", count=1, attributes={})
         elif name not in (None, op.kind) and op.role is not Role.CALL and not _is_swish(op):
             refuse(
                 op,
@@ -51,16 +77,13 @@ def mark_overrides(function: Function) -> None:
 
 def _is_swish(op: Op) -> bool:
     """`tf.nn.silu` has a custom gradient only to save memory."""
-    product = op.operands[0].producer("tf.Mul") if op.kind == "IdentityN" and len(op.operands) > 1 else None
-    gate = product and product.operands[1].producer("tf.Sigmoid")
-    if not product or not gate or product.operands[0] is not op.operands[1]:
+    if op.kind != "IdentityN" or len(op.operands) < 2:
         return False
-    scaled = gate.operands[0].producer("tf.Mul")
-    return op.operands[1] in (gate.operands[0], *(scaled.operands if scaled else ()))
+    return any(match["x"] is op.operands[1] for match in _SWISH.matches(op.operands[0]))
 
 
 def mark_op_gradients(function: Function) -> None:
-    """This comes after inlining."""
+    """Mark the ops that have a rule of their own, or that forbid a gradient. Calls must be inlined."""
     _resolve_captures(function.body, ChainMap())
     for op in function.walk():
         if op.kind == "PreventGradient":
@@ -70,12 +93,12 @@ def mark_op_gradients(function: Function) -> None:
                 stop = Emitter.behind(op).op("StopGradient", (), [result.type])
                 result.replace_uses(stop.result)
                 stop.set_operands([result])
-        elif op.kind in GRADIENTS:
-            _mark_as(op, "_OpGradient", of=op.kind, count=len(op.results), attributes=vocabulary.attributes(op))
+        elif op.name in RULES:
+            _mark_as(op, "_OpGradient", of=op.name, count=len(op.results), attributes=vocabulary.attributes(op))
 
 
 def _resolve_captures(block: Block, captured: ChainMap[int, Value]) -> None:
-    """A custom gradient may use a tensor of any function around it, which inlining has now put within reach."""
+    """A custom gradient may use a tensor of any function around it, which is in scope once calls are inlined."""
     for op in block:
         for inner in op.blocks:
             _resolve_captures(inner, captured.new_child())
@@ -93,16 +116,19 @@ def _resolve_captures(block: Block, captured: ChainMap[int, Value]) -> None:
 
 @lowers("_OpGradient")
 def op_gradient(b: Builder, *values: Tensor, of: str, count: int, attributes: dict[str, Any]) -> Sequence[Tensor]:
-    """The first `count` of `values` are the op's results."""
+    """`values` are the `count` results of the op named `of`, and then its operands."""
     y, operands = values[0], values[count:]
     if not is_differentiable(y.value) or y.constant is not None or any(x.type.dims is None for x in values):
         return values
 
     def gradients(*incoming: Tensor) -> list[Tensor]:
-        others = list(zip(values[1:count], incoming[1:count], strict=True))
-        found = GRADIENTS[of](Step(incoming[0], y, others, attributes), *operands)
-        pairs = zip(found, operands, strict=False)
-        return [summed_to(gradient, x.shape) if gradient else b.zeros(x.shape, x.dtype) for gradient, x in pairs]
+        step = Step(values[:count], incoming[:count], attributes)
+        found = dict(RULES[of].apply(step, operands, range(len(operands))))
+        dense = []
+        for position, x in enumerate(operands[: max(found, default=-1) + 1]):
+            gradient = found.get(position) or b.zeros(x.shape, x.dtype)
+            dense.append(gradient.add_to(b.zeros(x.shape, x.dtype)) if isinstance(gradient, Sparse) else gradient)
+        return dense
 
     try:
         return marks.with_gradient(b, values, range(count, len(values)), gradients)

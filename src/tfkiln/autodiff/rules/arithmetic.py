@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 
 from tfkiln import core
+from tfkiln.autodiff.protocol import Gradients, Step, rule
 from tfkiln.core import Tensor, conj, select
 from tfkiln.core.fake_quant import nudged
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import I32
-from tfkiln.passes.autodiff.rules import Gradients, Step, rule
 
 _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "exp": lambda x, y: y,
@@ -24,12 +24,13 @@ _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _by_derivative(derivative: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Gradients]:
+def by_derivative(derivative: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Gradients]:
+    """The rule of a function of one element, from its derivative in terms of its operand and its result."""
     return lambda s, x: [lambda: s.g * conj(derivative(x, s.y))]
 
 
 for _kind, _derivative in _DERIVATIVES.items():
-    rule(_kind)(_by_derivative(_derivative))
+    rule(_kind)(by_derivative(_derivative))
 
 
 @rule("sign", "floor", "ceil", "round", "floor_div", "stop_gradient")
@@ -81,12 +82,12 @@ def make_complex(s: Step, *_: Tensor) -> Gradients:
 
 @rule("add", "broadcast", broadcasts=True)
 def add(s: Step, *_: Tensor) -> Gradients:
-    return [lambda: s.g] * 2
+    return [s.g, s.g]
 
 
 @rule("sub", broadcasts=True)
 def subtract(s: Step, *_: Tensor) -> Gradients:
-    return [lambda: s.g, lambda: -s.g]
+    return [s.g, lambda: -s.g]
 
 
 @rule("mul", broadcasts=True)
@@ -97,12 +98,12 @@ def multiply(s: Step, x: Tensor, y: Tensor) -> Gradients:
 @rule("div", broadcasts=True)
 def divide(s: Step, x: Tensor, y: Tensor) -> Gradients:
     share = _unless_unused(s, s.g / conj(y))
-    return [lambda: share, lambda: _unless_unused(s, -share * conj(s.y))]
+    return [share, lambda: _unless_unused(s, -share * conj(s.y))]
 
 
 @rule("rem", "floor_mod", broadcasts=True)
 def remainder(s: Step, x: Tensor, y: Tensor) -> Gradients:
-    return [lambda: s.g, lambda: -s.g * core.round_even((x - s.y) / y)]
+    return [s.g, lambda: -s.g * core.round_even((x - s.y) / y)]
 
 
 @rule("pow", broadcasts=True)
@@ -140,7 +141,7 @@ def _chosen(s: Step, is_first: Tensor) -> Gradients:
 
 @rule("fake_quant", broadcasts=True)
 def straight_through(s: Step, x: Tensor, low: Tensor, high: Tensor) -> Gradients:
-    """A range of [0, 0] has yet to be learnt, and clips no gradient."""
+    """A range of [0, 0] has not been learnt yet, so it lets the whole gradient through."""
     is_set = core.not_equal(low, 0) | core.not_equal(high, 0)
     low, high, _ = nudged(low, high, s.attrs["bits"], s.attrs["narrow_range"])
     below, above = is_set & (x < low), is_set & (x > high)
@@ -172,7 +173,7 @@ def reduce(s: Step, x: Tensor) -> Gradients:
 
 
 def _product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """With no division, so that zeros are fine."""
+    """For each element, the product of the others along `axes`. It does not divide, so zeros do no harm."""
     order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
     moved = core.transpose(x, order)
     rows = core.reshape(moved, (product(moved.shape[: len(axes)]), *moved.shape[len(axes) :]))
@@ -192,7 +193,7 @@ def cumulative(s: Step, x: Tensor) -> Gradients:
         return core.reverse(core.cumulative(core.reverse(g, [axis]), "sum", axis), [axis])
 
     def of_product() -> Tensor:
-        """Past the first zero nothing has a slope, and that zero's own is found with a one in its place."""
+        """Elements after the first zero get no gradient. That zero's is computed with a one in its place."""
         is_zero = core.equal(x, 0)
         is_first = is_zero & core.equal(core.cumulative(is_zero.astype(I32), "sum", axis), 1)
         without_first = core.cumulative(select(is_first, 1, x), "prod", axis)
@@ -207,4 +208,6 @@ def cumulative(s: Step, x: Tensor) -> Gradients:
         totals = core.scatter(x.builder.zeros([x.size], x.dtype), core.flatten(sources), core.flatten(g), "add")
         return core.move_axis(core.reshape(totals, rows.shape), 0, axis)
 
-    return [{"sum": lambda: sum_from_end(s.g), "prod": of_product}.get(kind, of_extreme)]
+    if kind == "sum":
+        return [lambda: sum_from_end(s.g)]
+    return [of_product if kind == "prod" else of_extreme]

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from tfkiln import core
+from tfkiln.autodiff.marks import GIVEN, with_gradient
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.lists.tensor_list import TensorList
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Block, Op, Value
 from tfkiln.ir.dtypes import I32
-from tfkiln.passes.autodiff.marks import GIVEN, with_gradient
 from tfkiln.rewrite.rebuild import CoreRebuilder
 
 _CHECKS = ("core.check", "core.require")

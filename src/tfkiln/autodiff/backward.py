@@ -1,30 +1,37 @@
-"""Carries gradients from a block's results back to what it uses."""
+"""The backward pass: carries gradients from a block's results back to what it uses."""
 
 from typing import Any
 
 from tfkiln import core
-from tfkiln.core import Tensor, summed_to
+from tfkiln.autodiff.adjoints import Adjoints, refitted
+from tfkiln.autodiff.marks import GIVEN, REFUSED
+from tfkiln.autodiff.protocol import RULES, Step
+from tfkiln.core import Tensor
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Block, Op, Role, Value
 from tfkiln.ir.dependencies import values_used
-from tfkiln.passes.autodiff.adjoints import Adjoints, refitted
-from tfkiln.passes.autodiff.marks import GIVEN, REFUSED
-from tfkiln.passes.autodiff.rules import BROADCASTING, RULES, SPARSE_RULES, Step
 
 
 def backward(block: Block, adjoints: Adjoints) -> None:
-    """`adjoints.replay` has run `block`, and recorded its loops."""
+    """`adjoints.replay` must already have run `block` forwards, and recorded its loops."""
     for op in reversed(block):
         if any(result in adjoints.sums for result in op.results):
             adjoints.replay.b.location = op.location
             _check_differentiable(op)
-            {"core.while": _loop, "core.if": _branch, GIVEN: _given}.get(op.name, _plain)(op, adjoints)
+            if op.role is Role.LOOP:
+                _loop(op, adjoints)
+            elif op.role is Role.BRANCH:
+                _branch(op, adjoints)
+            elif op.name == GIVEN:
+                _given(op, adjoints)
+            else:
+                _plain(op, adjoints)
 
 
 def _check_differentiable(op: Op) -> None:
     if op.name == REFUSED:
         raise UnsupportedError(f"{op.location}: {op.attrs['cause']}", op.attrs["remedy"])
-    has_rule = op.regions or op.name in RULES or op.name in SPARSE_RULES
+    has_rule = op.regions or op.name in RULES
     if not has_rule or any(value.type.dims is None for value in (*op.operands, *op.results)):
         raise UnsupportedError(
             f"{op.location}: {op.location.kind or op.kind} has no gradient here.",
@@ -41,24 +48,21 @@ def _given(op: Op, adjoints: Adjoints) -> None:
 def _plain(op: Op, adjoints: Adjoints) -> None:
     replay = adjoints.replay
     operands = [replay[operand] for operand in op.operands]
-    step = Step(adjoints.sums.pop(op.result), replay[op.result], replay.attrs(op))
-    if op.name in SPARSE_RULES:
-        adjoints.sums[op.operands[0]] = SPARSE_RULES[op.name](step, adjoints.total(op.operands[0]), *operands[1:])
-        return
-    for value, operand, gradient in zip(op.operands, operands, RULES[op.name](step, *operands), strict=False):
-        if gradient and value in replay.active:
-            adjoints.add(value, summed_to(gradient(), operand.shape) if op.name in BROADCASTING else gradient())
+    step = Step([replay[op.result]], [adjoints.sums.pop(op.result)], replay.attrs(op))
+    needed = {position for position, value in enumerate(op.operands) if value in replay.active}
+    for position, gradient in RULES[op.name].apply(step, operands, needed):
+        adjoints.add(op.operands[position], gradient)
 
 
 def _captured(op: Op, adjoints: Adjoints) -> list[Value]:
-    """The active values from outside that `op`'s regions use."""
-    blocks = op.blocks[op.role is Role.LOOP :]
+    """The active values from outside that a loop's body, or a branch's arms, use."""
+    blocks = op.blocks[1:] if op.role is Role.LOOP else op.blocks
     used = (value for block in blocks for inner in block for value in values_used(inner) if value.block is not block)
     return [value for value in dict.fromkeys(used) if value in adjoints.replay.active]
 
 
 def _branch(op: Op, adjoints: Adjoints) -> None:
-    """The arm that was taken runs again, and then backwards."""
+    """A second branch runs the arm that was taken forwards again, and then backwards."""
     captured = _captured(op, adjoints)
 
     def reverse(arm: Block) -> list[Tensor]:
