@@ -61,6 +61,17 @@ def test_tridiagonal_systems():
     agrees(function, normal(2, 3, 6), normal(2, 6, 2), shapes=["static"])
 
 
+def test_singular_tridiagonal_systems():
+    def function(diagonals, right):
+        options = [{"perturb_singular": True}, {"partial_pivoting": False}]
+        return [raw.TridiagonalSolve(diagonals=diagonals, rhs=right, **each) for each in options]
+
+    singular, needs_a_swap = [[1, 0, 2, 0], [1, 1, 4, 3], [0, 1, 0, 1]], [[1, 1, 1, 0], [0, 2, 3, 4], [0, 1, 1, 1]]
+    agrees(
+        function, np.float32(singular), normal(4, 2), also=[(np.float32(needs_a_swap), normal(4, 2))], shapes=["open"]
+    )
+
+
 def test_real_transforms():
     def function(x):
         spectra = [tf.signal.rfft(x, [length]) for length in (16, 67, 200)]
@@ -108,6 +119,32 @@ def test_decompositions():
         )
 
     agrees(function, normal(2, 5, 3), shapes=["static"])
+
+
+def test_decompositions_at_any_scale():
+    def function(x, scale):
+        positive = (tf.matmul(x, x, transpose_a=True) + 1) * scale
+        values = tf.linalg.svd(x * scale, compute_uv=False), tf.linalg.eigvalsh(positive)
+        fitted = tf.linalg.lstsq(x * tf.sqrt(scale), x[:, :1] ** 2, fast=False)
+        return [each / scale for each in values], tf.linalg.sqrtm(positive) / tf.sqrt(scale), fitted * tf.sqrt(scale)
+
+    agrees(function, normal(4, 3), np.float32(1e30), also=[(normal(4, 3), np.float32(1e-30))], shapes=["open"])
+
+
+def test_singular_values_far_apart_and_of_any_shape():
+    graded = np.diag(np.float32([1e-28, 1, 1e-25]))
+    agrees(lambda x: tf.math.log(tf.linalg.svd(x, compute_uv=False)), graded, also=[(normal(2, 5),)], shapes=["open"])
+
+
+def test_complex_decompositions():
+    def function(parts):
+        x = tf.complex(parts[0], parts[1])
+        (values, left, right), (spectrum, vectors) = tf.linalg.svd(x), tf.linalg.eigh(x[:3])
+        fitted = tf.linalg.lstsq(x, x[:, :1] ** 2, 0.5)
+        results = tf.linalg.qr(x), values, tf.matmul(left, right, adjoint_b=True), spectrum, abs(vectors), fitted
+        return tf.nest.map_structure(tf.stop_gradient, results)
+
+    agrees(function, normal(2, 4, 3), shapes=["static"])
 
 
 def test_matrix_square_root():

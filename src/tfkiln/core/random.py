@@ -8,7 +8,7 @@ from typing import Literal
 
 from tfkiln.core.builder import Builder
 from tfkiln.core.definitions import define
-from tfkiln.core.elementwise import bitcast, cos, log, maximum, sin, sqrt
+from tfkiln.core.elementwise import bitcast, cos, log, maximum, minimum, sin, sqrt
 from tfkiln.core.indexing import gather
 from tfkiln.core.layout import flatten, reshape, stack
 from tfkiln.core.reductions import cumulative, reduce
@@ -58,17 +58,17 @@ class Philox:
 
     def integers(self, shape: Shape, bits: int) -> Tensor:
         """Unsigned, of 32 or 64 bits."""
-        words = self._words(product(shape) * (bits // 32))
+        words = self.words(product(shape) * (bits // 32))
         return _first(words if bits == 32 else joined(*_pairs(words)), shape)
 
     def sample(self, distribution: Distribution, shape: Shape, dtype: DType) -> Tensor:
         if distribution == "truncated_normal":
             return _first(self._truncated(product(shape), dtype), shape).astype(dtype)
-        words = self._words(product(shape) * (2 if dtype == F64 else 1))
-        samples = _uniform(words, dtype) if distribution == "uniform" else _normal(words, dtype)
+        words = self.words(product(shape) * (2 if dtype == F64 else 1))
+        samples = uniform(words, dtype) if distribution == "uniform" else _normal(words, dtype)
         return _first(samples, shape).astype(dtype)
 
-    def _words(self, count: Dim) -> Tensor:
+    def words(self, count: Dim) -> Tensor:
         """At least that many."""
         return flatten(self.blocks(self.key.builder.iota(ceil_div(count, 4))))
 
@@ -93,7 +93,7 @@ def _pairs(values: Tensor) -> tuple[Tensor, Tensor]:
     return paired[:, 0], paired[:, 1]
 
 
-def _uniform(words: Tensor, dtype: DType) -> Tensor:
+def uniform(words: Tensor, dtype: DType) -> Tensor:
     """In [0, 1), from as many bits as the mantissa has."""
     if dtype == F64:
         high, low = _pairs(words)
@@ -102,9 +102,21 @@ def _uniform(words: Tensor, dtype: DType) -> Tensor:
     return (words & (1 << bits) - 1).astype(I32).astype(F32) * 2.0**-bits
 
 
+def doubles(words: Tensor, precision: DType) -> Tensor:
+    """The uniform float64s that these words stand for, rounded to `precision`."""
+    if precision == F64:
+        return uniform(words, F64)
+    high, low = (part.astype(I32).astype(F32) for part in (_pairs(words)[0] & 0xFFFFF, _pairs(words)[1] >> 8))
+    return minimum((high + low * 2.0**-24) * 2.0**-20, 1 - 2.0**-24)
+
+
 def _normal(words: Tensor, dtype: DType) -> Tensor:
-    """Box and Muller's transform."""
-    first, second = _pairs(_uniform(words, F64 if dtype == F64 else F32))
+    return box_muller(uniform(words, F64 if dtype == F64 else F32))
+
+
+def box_muller(uniforms: Tensor) -> Tensor:
+    """A pair of normal numbers from each pair of uniform ones."""
+    first, second = _pairs(uniforms)
     radius, angle = sqrt(-2 * log(maximum(first, 1e-7))), second * (2 * math.pi)
     return flatten(stack([sin(angle) * radius, cos(angle) * radius], -1))
 

@@ -16,6 +16,9 @@ from tfkiln.ir.dtypes import STRING, Array
 from tfkiln.ir.graph import Block, Op, Region, Value
 from tfkiln.ir.types import TensorType
 
+RANDOM_STATE = "tfkiln/random_state/"
+"""How the names of the variables begin that say how far each seeded random op has got. No TensorFlow file has them."""
+
 
 @dataclass(eq=False)
 class Function:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfkiln.errors import Error, InvalidError, did_you_mean
 from tfkiln.ir import OPEN, Array, Variable
+from tfkiln.ir.module import RANDOM_STATE
 from tfkiln.runtime.feeds import as_array
 
 
@@ -60,7 +61,8 @@ class Variables(Mapping[str, Array]):
 
         checkpoint = Checkpoint(Path(prefix))
         found = [name for name in self if self._key(name) in checkpoint]
-        if missing := [name for name in self if name not in found and self._declared[name].load]:
+        needed = [name for name in self if self._declared[name].load and not name.startswith(RANDOM_STATE)]
+        if missing := [name for name in needed if name not in found]:
             raise Error(f"{prefix} has no value for {', '.join(missing)}. Give a checkpoint of this model.")
         restored = {name: self._checked(name, checkpoint[self._key(name)]) for name in found}
         with self.lock:

@@ -12,10 +12,12 @@ from tfkiln import core
 from tfkiln.autodiff.protocol import Gradients, Step, rule
 from tfkiln.autodiff.rules.arithmetic import by_derivative, flat
 from tfkiln.core import Tensor, conj, matmul, select
+from tfkiln.errors import UnsupportedError
 from tfkiln.tf.lowering import all_lowerings
 from tfkiln.tf.lowerings.diagonals import diagonal_numbers
 from tfkiln.tf.lowerings.segments import reduce_segments
 from tfkiln.tf.lowerings.solvers import adjoint_of, identity_like
+from tfkiln.tf.lowerings.state import value_form
 
 WITH_STATISTICS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 """Their second and third results, a mean and a variance, pass no gradient on."""
@@ -107,16 +109,18 @@ def eigenvalues(s: Step, x: Tensor) -> Gradients:
     vectors = s.results[1] if s.attrs["compute_v"] else _tf("SelfAdjointEigV2", x, compute_v=True)[1]
     middle = identity_like(x) * s.g[..., None]
     if s.attrs["compute_v"]:
-        middle = middle + _inverse(_gaps(s.y)) * matmul(vectors, s.gradients[1], True)
-    full, above = matmul(matmul(vectors, middle), vectors, False, True), diagonal_numbers(x.builder, *x.shape[-2:])
-    return [select(above < 0, full + adjoint_of(full), select(above > 0, 0, full))]
+        middle = middle + _inverse(_gaps(s.y)) * matmul(conj(vectors), s.gradients[1], True)
+    full, above = matmul(matmul(vectors, middle), adjoint_of(vectors)), diagonal_numbers(x.builder, *x.shape[-2:])
+    return [select(above < 0, full + adjoint_of(full), select(above > 0, 0, core.real(full).astype(x.dtype)))]
 
 
 @rule("tf.Svd", broadcasts=True)
 def singular_values(s: Step, x: Tensor) -> Gradients:
     if not s.attrs["compute_uv"]:
         _, left, right = _tf("Svd", x, compute_uv=True, full_matrices=False)
-        return [matmul(left * s.g[..., None, :], right, False, True)]
+        return [matmul(left * s.g[..., None, :], adjoint_of(right))]
+    if x.dtype.is_complex:
+        raise UnsupportedError("complex singular vectors have no gradient here.", "Export with compute_uv=False.")
     count, values = s.y.shape[-1], s.y[..., None, :]
 
     def through(vectors: Tensor, gradient: Tensor) -> Tensor:
@@ -138,6 +142,13 @@ def singular_values(s: Step, x: Tensor) -> Gradients:
 def incomplete_beta(s: Step, a: Tensor, b: Tensor, x: Tensor) -> Gradients:
     log_beta = _tf("Lgamma", a) + _tf("Lgamma", b) - _tf("Lgamma", a + b)
     return [None, None, s.g * core.exp(_tf("Xlog1py", b - 1, -x) + _tf("Xlogy", a - 1, x) - log_beta)]
+
+
+@rule("tf.RandomGamma", "tf.StatelessRandomGammaV2", "tf.StatelessRandomGammaV3", broadcasts=True)
+@rule(f"tf.{value_form('RandomGamma')}", broadcasts=True)
+def gamma_draws(s: Step, *operands: Tensor) -> Gradients:
+    """The shapes are the last operand, and the draws the last result."""
+    return [*[None] * (len(operands) - 1), s.gradients[-1] * _tf("RandomGammaGrad", operands[-1], s.results[-1])]
 
 
 @rule("tf.QuantizeAndDequantizeV4", broadcasts=True)
@@ -162,7 +173,8 @@ _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 for _kind, _derivative in _DERIVATIVES.items():
     rule(f"tf.{_kind}", broadcasts=True)(by_derivative(_derivative))
 
-_FLAT = ("Sign", "OneHot", "Range", "LinSpace", "HSVToRGB", "RandomShuffle", "ResizeBilinearGrad")
+_FLAT = ("Sign", "OneHot", "Range", "LinSpace", "HSVToRGB", "ResizeBilinearGrad")
+_FLAT_DRAWS = ("RandomShuffle", "RandomPoisson", "RandomPoissonV2")
 _FAKE_QUANT_GRADIENTS = [f"FakeQuantWithMinMax{kind}Gradient" for kind in ("Args", "Vars", "VarsPerChannel")]
 _SHORT_RULES: dict[str, Callable[..., Gradients]] = {
     "Relu": lambda s, x: [select(s.y > 0, s.g, 0)],
@@ -177,7 +189,9 @@ _SHORT_RULES: dict[str, Callable[..., Gradients]] = {
     "SqrtGrad": _linear_in_second("SqrtGrad", lambda y, dy, result: -result / y),
     "RsqrtGrad": _linear_in_second("RsqrtGrad", lambda y, dy, result: -1.5 * dy * y * y),
     **dict.fromkeys(["ReciprocalGrad", "InvGrad"], _linear_in_second("InvGrad", lambda y, dy, result: -2 * dy * y)),
-    **dict.fromkeys([*_FLAT, *_FAKE_QUANT_GRADIENTS], flat),
+    **dict.fromkeys(
+        [*_FLAT, *_FLAT_DRAWS, *map(value_form, _FLAT_DRAWS), "StatelessRandomPoisson", *_FAKE_QUANT_GRADIENTS], flat
+    ),
 }
 for _kind, _function in _SHORT_RULES.items():
     rule(f"tf.{_kind}", broadcasts=True)(_function)

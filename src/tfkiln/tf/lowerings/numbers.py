@@ -1,11 +1,13 @@
 """Facts about numbers and their types that many lowerings share."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tfkiln import core
 from tfkiln.core import Tensor
 from tfkiln.ir import DType
-from tfkiln.ir.dtypes import BF16, dtype_named
+from tfkiln.ir.dtypes import BF16, F64, dtype_named
 
 
 def truncated(x: Tensor) -> Tensor:
@@ -18,6 +20,22 @@ def is_nan(x: Tensor) -> Tensor:
 
 def is_finite(x: Tensor) -> Tensor:
     return abs(x) < x.dtype.highest
+
+
+def scale_of(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """About the largest size along `axes`, which stay. What is divided by it can be squared without leaving range."""
+    sizes = abs(x)
+    limit = 1e300 if sizes.dtype == F64 else 1e37  # Its reciprocal is a normal number too.
+    return core.clamp(core.reduce(sizes, "max", axes, keepdims=True), 1 / limit, limit)
+
+
+def scaled(z: Tensor, factor: Tensor) -> Tensor:
+    """By a real factor."""
+    return core.make_complex(core.real(z) * factor, core.imag(z) * factor) if z.dtype.is_complex else z * factor
+
+
+def squared_size(z: Tensor) -> Tensor:
+    return core.real(z) * core.real(z) + core.imag(z) * core.imag(z) if z.dtype.is_complex else z * z
 
 
 def zero_where(condition: Tensor, x: Tensor) -> Tensor:

@@ -2,14 +2,13 @@
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
+from tfkiln.core.searching import insertion_points
 from tfkiln.ir import DType, Op
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import BOOL, F32, I32
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.numbers import is_finite
 from tfkiln.tf.lowerings.operands import expect, ranked, static_ints
-
-_FEW_ENOUGH_TO_COMPARE = 32
 
 
 @lowers("TopK", "TopKV2")
@@ -42,28 +41,6 @@ def in_top_k(b: Builder, predictions: Tensor, targets: Tensor, count: Tensor | N
     better = predictions > core.gather(predictions, targets, 1, batch_dims=1)[:, None]
     is_usable = (targets >= 0) & (targets < classes) & core.reduce(is_finite(predictions), "all", [1])
     return is_usable & (core.reduce(better.astype(targets.dtype), "sum", [1]) < (count or k))
-
-
-def insertion_points(rows: Tensor, values: Tensor, after_equal: bool) -> Tensor:
-    """Where each value would go in its sorted row, as int32. A vector of `rows` serves all the values."""
-    b, length, batch_dims = rows.builder, rows.shape[-1], rows.rank - 1
-
-    def precedes(element: Tensor, value: Tensor) -> Tensor:
-        return ~(value < element) if after_equal else element < value
-
-    if isinstance(length, int) and length <= _FEW_ENOUGH_TO_COMPARE:
-        before = precedes(rows[:, None] if batch_dims else rows, values[..., None])
-        return core.reduce(before.astype(I32), "sum", [-1])
-
-    def halve(span: Tensor, points: Tensor) -> list[Tensor]:
-        """`span` positions are still possible, from `points` on."""
-        further = points + span / 2
-        passed = precedes(core.gather(rows, further - 1, -1, batch_dims), values)
-        return [span - span / 2, core.select(passed, further, points)]
-
-    initial = [b.from_dims(length + 1), b.zeros(values.shape, I32)]
-    points: Tensor = core.while_loop(b, lambda span, _: span > 1, halve, initial)[1]
-    return points
 
 
 @lowers("LowerBound", "UpperBound")

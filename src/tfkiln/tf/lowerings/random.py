@@ -1,15 +1,19 @@
-"""Random ops. The stateless ones repeat TensorFlow's numbers; the stateful ones draw fresh ones and ignore `seed`."""
+"""Random ops. Those that have a seed, stateless or not, give TensorFlow's numbers. The others draw fresh ones."""
+
+from collections.abc import Callable
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.random import Distribution, Philox, joined, random
+from tfkiln.core.sampling import BLOCKS_RESERVED, classes_at, draw
 from tfkiln.errors import UnsupportedError
-from tfkiln.ir import DType, Op, Shape
+from tfkiln.ir import Dim, DType, Op, Shape
+from tfkiln.ir.dims import ceil_div, max_dim, product
 from tfkiln.ir.dtypes import F32, F64, I32, I64, U64
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.numbers import is_finite, unsigned
-from tfkiln.tf.lowerings.operands import ranked, scalar, static_int
-from tfkiln.tf.lowerings.ordering import insertion_points
+from tfkiln.tf.lowerings.numbers import unsigned
+from tfkiln.tf.lowerings.operands import expect, ranked, scalar, static_int
+from tfkiln.tf.lowerings.state import updates
 
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 _PHILOX, _AUTO_SELECT = 1, 3
@@ -78,29 +82,43 @@ def stateless_integers(b: Builder, shape: Tensor, *rest: Tensor) -> Tensor:
     return integers_between(_generator(rest[:-2]), b.dims(shape), *rest[-2:])
 
 
-def _draw_classes(logits: Tensor, uniform: Tensor) -> Tensor:
-    """Logits that are not finite have no chance."""
-    b = logits.builder
-    b.require(1, "<=", logits.shape[1], "there are no classes to draw from")
-    logits = core.select(is_finite(logits), logits, logits.dtype.lowest).astype(uniform.dtype)
-    totals = core.cumulative(core.exp(logits - core.reduce(logits, "max", [1], keepdims=True)), "sum", 1)
-    return insertion_points(totals, uniform * totals[:, -1:], after_equal=True)
+def _logits(x: Tensor) -> Tensor:
+    x.builder.require(1, "<=", ranked(x, 2, "logits").shape[1], "there are no classes to draw from")
+    return x
 
 
 @lowers("StatelessMultinomial")
 def stateless_multinomial(b: Builder, logits: Tensor, count: Tensor, seed: Tensor, *, output_dtype: DType) -> Tensor:
-    shape = (ranked(logits, 2, "logits").shape[0], b.dim(count))
-    return _draw_classes(logits, _seeded(seed).sample("uniform", shape, F64)).astype(output_dtype)
+    return draw("classes", _seeded(seed), _logits(logits), count=b.dim(count)).astype(output_dtype)
+
+
+def _for_each(sample: Callable[[Tensor], Tensor], shape: Shape, parameters: Tensor) -> Tensor:
+    """`shape` ends with that of the parameters. `sample` takes a matrix with a row of them for each sample."""
+    leading = len(shape) - parameters.rank
+    expect(leading >= 0, f"the shape {list(shape)} must end with that of the parameters, {list(parameters.shape)}")
+    row = core.flatten(core.conform(parameters, shape[leading:], "the parameters"))
+    return core.reshape(sample(core.broadcast_to(row, (product(shape[:leading]), row.size))), shape)
+
+
+@lowers("StatelessRandomGammaV2", "StatelessRandomGammaV3")
+def stateless_gamma(b: Builder, shape: Tensor, *rest: Tensor) -> Tensor:
+    return _for_each(lambda alphas: draw("gamma", _generator(rest[:-1]), alphas), b.dims(shape), rest[-1])
+
+
+@lowers("StatelessRandomPoisson")
+def stateless_poisson(b: Builder, shape: Tensor, seed: Tensor, rate: Tensor, *, dtype: DType) -> Tensor:
+    return _for_each(lambda rates: draw("poisson", _seeded(seed), rates, dtype=dtype), b.dims(shape), rate)
 
 
 @lowers("StatelessShuffle")
 def stateless_shuffle(b: Builder, x: Tensor, *state: Tensor) -> Tensor:
+    return _shuffled(keyed(*state), x) if x.rank else x
+
+
+def _shuffled(stream: Philox, x: Tensor) -> Tensor:
     """Fisher and Yates's shuffle."""
-    if x.rank == 0:
-        return x
-    count = x.shape[0]
-    steps = b.iota(count)
-    bits = keyed(*state).integers((count,), 32)
+    b, count = x.builder, x.shape[0]
+    steps, bits = b.iota(count), stream.integers((count,), 32)
     partners = steps + core.rem(bits, (count - steps).astype(bits.dtype)).astype(I32)
 
     def swap(index: Tensor, order: Tensor) -> list[Tensor]:
@@ -108,6 +126,9 @@ def stateless_shuffle(b: Builder, x: Tensor, *state: Tensor) -> Tensor:
         return [core.scatter(order, pair, core.reverse(core.gather(order, pair), [0]))]
 
     return core.gather(x, core.for_loop(b, count, swap, [steps])[0])
+
+
+# Stateful ops with no seed
 
 
 @lowers("RandomUniform", "RandomStandardNormal", "TruncatedNormal")
@@ -127,8 +148,8 @@ def integers(b: Builder, shape: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 @lowers("Multinomial")
 def multinomial(b: Builder, logits: Tensor, count: Tensor, *, output_dtype: DType) -> Tensor:
-    shape = (ranked(logits, 2, "logits").shape[0], b.dim(count))
-    return _draw_classes(logits, random(b, "uniform", shape, F64 if logits.dtype == F64 else F32)).astype(output_dtype)
+    shares = random(b, "uniform", (_logits(logits).shape[0], b.dim(count)), F64 if logits.dtype == F64 else F32)
+    return classes_at(logits, shares).astype(output_dtype)
 
 
 @lowers("RandomShuffle")
@@ -136,22 +157,78 @@ def shuffle(b: Builder, x: Tensor) -> Tensor:
     return core.gather(x, core.argsort(random(b, "uniform", x.shape[:1], F32))) if x.rank else x
 
 
+def _fresh(b: Builder) -> Philox:
+    parts = (random(b, "uniform", (4,), F32) * 2**23).astype(I32)
+    return Philox(joined(parts[0], parts[1]), b.constant(0, U64), joined(parts[2], parts[3]))
+
+
+def _gamma(stream: Philox, shape: Tensor, alpha: Tensor) -> Tensor:
+    return _for_each(lambda alphas: draw("gamma", stream, alphas), (*shape.builder.dims(shape), *alpha.shape), alpha)
+
+
+def _poisson(stream: Philox, shape: Tensor, rate: Tensor, dtype: DType) -> Tensor:
+    return _for_each(
+        lambda rates: draw("poisson", stream, rates, dtype=dtype), (*shape.builder.dims(shape), *rate.shape), rate
+    )
+
+
 @lowers("RandomGamma")
 def gamma(b: Builder, shape: Tensor, alpha: Tensor) -> Tensor:
-    """Marsaglia and Tsang's method: each sample is drawn again until it is accepted."""
-    dims, dtype = (*b.dims(shape), *alpha.shape), F64 if alpha.dtype == F64 else F32
-    wide = alpha.astype(dtype)
-    shifted = core.select(wide < 1, wide + 1, wide) - 1 / 3
+    return _gamma(_fresh(b), shape, alpha)
 
-    def attempt(waiting: Tensor, samples: Tensor) -> list[Tensor]:
-        normal = random(b, "normal", dims, dtype)
-        root = 1 + normal * core.rsqrt(9 * shifted)
-        cube = root * root * root
-        bound = normal * normal / 2 + shifted * (1 - cube + core.log(cube))
-        rejected = (root <= 0) | (core.log(random(b, "uniform", dims, dtype)) >= bound)
-        return [waiting & rejected, core.select(waiting, shifted * cube, samples)]
 
-    initial = [core.broadcast_to(wide > 0, dims), b.full(dims, float("nan"), dtype)]
-    samples: Tensor = core.while_loop(b, lambda waiting, _: core.reduce(waiting, "any"), attempt, initial)[1]
-    boost = core.select(wide < 1, (1 - random(b, "uniform", dims, dtype)) ** (1 / wide), 1)
-    return (boost * samples).astype(alpha.dtype)
+@lowers("RandomPoisson", "RandomPoissonV2")
+def poisson(b: Builder, shape: Tensor, rate: Tensor, *, dtype: DType) -> Tensor:
+    return _poisson(_fresh(b), shape, rate, dtype)
+
+
+# Stateful ops with a seed. Each takes the number of blocks that it has used, and gives the new number first.
+
+
+def _resumed(used: Tensor, op: Op) -> Philox:
+    key, stream = (used.builder.constant(op.attrs.get(name, 0) % 2**64, U64) for name in ("seed", "seed2"))
+    return Philox(key, core.bitcast(used, U64), stream)
+
+
+def _reserving(used: Tensor, count: Dim, draws: Tensor) -> list[Tensor]:
+    return [used + used.builder.from_dims(count, I64) * BLOCKS_RESERVED, draws]
+
+
+@updates("RandomUniform", "RandomStandardNormal", "TruncatedNormal")
+def seeded_sample(b: Builder, used: Tensor, shape: Tensor, *, dtype: DType, op: Op) -> list[Tensor]:
+    draws = _resumed(used, op).sample(distribution_of(op), b.dims(shape), dtype)
+    return _reserving(used, draws.size, draws)
+
+
+@updates("RandomUniformInt")
+def seeded_integers(b: Builder, used: Tensor, shape: Tensor, low: Tensor, high: Tensor, *, op: Op) -> list[Tensor]:
+    draws = integers_between(_resumed(used, op), b.dims(shape), low, high)
+    return _reserving(used, draws.size, draws)
+
+
+@updates("Multinomial")
+def seeded_multinomial(
+    b: Builder, used: Tensor, logits: Tensor, count: Tensor, *, output_dtype: DType, op: Op
+) -> list[Tensor]:
+    draws = draw("classes", _resumed(used, op), _logits(logits), count=b.dim(count)).astype(output_dtype)
+    return _reserving(used, draws.shape[0] * ceil_div(draws.shape[1], 4) * 8, draws)
+
+
+@updates("RandomShuffle")
+def seeded_shuffle(b: Builder, used: Tensor, x: Tensor, *, op: Op) -> list[Tensor]:
+    if x.rank == 0:
+        return [used, x]
+    blocks = b.from_dims(ceil_div(max_dim(x.shape[0] - 1, 0), 4), I64)
+    return [core.select(b.from_dims(x.size) > 1, used + blocks, used), _shuffled(_resumed(used, op), x)]
+
+
+@updates("RandomGamma")
+def seeded_gamma(b: Builder, used: Tensor, shape: Tensor, alpha: Tensor, *, op: Op) -> list[Tensor]:
+    draws = _gamma(_resumed(used, op), shape, alpha)
+    return _reserving(used, draws.size, draws)
+
+
+@updates("RandomPoisson", "RandomPoissonV2")
+def seeded_poisson(b: Builder, used: Tensor, shape: Tensor, rate: Tensor, *, dtype: DType, op: Op) -> list[Tensor]:
+    draws = _poisson(_resumed(used, op), shape, rate, dtype)
+    return _reserving(used, draws.size, draws)

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.triangular import cholesky, column, row, triangular_solve, with_row
@@ -10,7 +12,7 @@ from tfkiln.ir.dtypes import C128, F64, I32
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.arithmetic import sign
 from tfkiln.tf.lowerings.diagonals import diagonal_numbers, diagonal_of, matrix_shape
-from tfkiln.tf.lowerings.numbers import is_nan
+from tfkiln.tf.lowerings.numbers import is_nan, scale_of, scaled
 from tfkiln.tf.lowerings.operands import widened, with_trailing_axes
 
 _MOST_ROOT_STEPS = 100
@@ -106,6 +108,8 @@ def inverse(b: Builder, x: Tensor, *, adjoint: bool) -> Tensor:
 def square_root(b: Builder, x: Tensor) -> Tensor:
     """Denman and Beavers's iteration, which needs an invertible matrix with no negative eigenvalue."""
     matrix = square(widened(x))
+    scale = scale_of(matrix, [-2, -1])  # Far from 1, each step would only halve the root.
+    matrix = scaled(matrix, 1 / scale)
     identity, tolerance = identity_like(matrix), 1e-9 if x.dtype in (F64, C128) else 1e-4
 
     def step(count: Tensor, root: Tensor, inverse_root: Tensor, _: Tensor) -> list[Tensor]:
@@ -117,7 +121,7 @@ def square_root(b: Builder, x: Tensor) -> Tensor:
     initial = [b.constant(0, I32), matrix, identity, b.constant(False)]
     _, root, _, settled = core.while_loop(b, lambda n, *rest: (n < _MOST_ROOT_STEPS) & ~rest[-1], step, initial)
     b.check(settled, "no square root of the matrix was found")
-    return root.astype(x.dtype)  # type: ignore[no-any-return]
+    return scaled(root, core.sqrt(scale)).astype(x.dtype)
 
 
 @lowers("MatrixDeterminant")
@@ -149,9 +153,24 @@ def tridiagonal_matmul(b: Builder, above: Tensor, main: Tensor, below: Tensor, r
     return main * right + core.select(rows > 0, below, 0) * earlier + core.select(rows < size - 1, above, 0) * later
 
 
+def _perturbed(pivot: Tensor, dividends: Tensor, tolerance: Tensor) -> Tensor:
+    """As LAPACK's xLAGTS: a pivot that the division would overflow on moves away from zero."""
+    tiny = float(np.finfo(tolerance.dtype.numpy).tiny)
+    least = core.reduce(abs(dividends), "max", [-1], keepdims=True) * tiny
+    nudge = core.maximum(core.maximum(tolerance, tiny), least)
+    nudge = core.select(core.real(pivot) < 0, -nudge, nudge).astype(pivot.dtype)
+    return core.select(core.equal(pivot, 0) | (abs(pivot) < least), pivot + nudge, pivot)
+
+
 @lowers("TridiagonalSolve")
-def tridiagonal_solve(b: Builder, diagonals: Tensor, right: Tensor) -> Tensor:
-    """Elimination with partial pivoting. An equation is its three coefficients, then its right-hand sides."""
+def tridiagonal_solve(
+    b: Builder, diagonals: Tensor, right: Tensor, *, partial_pivoting: bool, perturb_singular: bool
+) -> Tensor:
+    """Gaussian elimination. An equation is its three coefficients, then its right-hand sides.
+
+    A singular system gives NaN, unless it is perturbed. That form weighs each pivot against the rest of its row.
+    """
+    perturbs = partial_pivoting and perturb_singular
     above, main, below = _bands(diagonals, right)
     size, equations = right.shape[-2], core.concat([below, main, above, right], -1)
     is_past_the_corner = (b.iota(size)[:, None] >= size - 1) & core.equal(b.iota(equations.shape[-1]), 2)
@@ -160,21 +179,34 @@ def tridiagonal_solve(b: Builder, diagonals: Tensor, right: Tensor) -> Tensor:
     def shifted(equation: Tensor) -> Tensor:
         return core.concat([core.pad_along(equation[..., 1:3], -1, 0, 1), equation[..., 3:]], -1)
 
-    def eliminate(index: Tensor, pending: Tensor, triangle: Tensor) -> list[Tensor]:
-        following = row(equations, index + 1)
-        swaps = (index + 1 < size) & (abs(following[..., :1]) > abs(pending[..., :1]))
-        leading, other = core.select(swaps, following, pending), core.select(swaps, pending, following)
-        left = shifted(other - leading * (other[..., :1] / leading[..., :1]))
-        return [core.conform(left, pending.shape), with_row(triangle, index, leading)]
+    def weight(equation: Tensor) -> Tensor:
+        sizes = core.reduce(abs(equation[..., :3]), "sum", [-1], keepdims=True)
+        return core.select(sizes > 0, sizes, 1) if perturbs else b.full(sizes.shape, 1, sizes.dtype)
 
-    def substitute(turn: Tensor, solution: Tensor) -> list[Tensor]:
-        index = size - 1 - turn
+    def eliminate(index: Tensor, pending: Tensor, its_weight: Tensor, triangle: Tensor) -> list[Tensor]:
+        following = row(equations, index + 1)
+        is_larger = abs(following[..., :1]) / weight(following) > abs(pending[..., :1]) / its_weight
+        swaps = (index + 1 < size) & is_larger & partial_pivoting
+        leading, other = core.select(swaps, following, pending), core.select(swaps, pending, following)
+        multiplier = other[..., :1] / core.select(core.equal(leading[..., :1], 0), 1, leading[..., :1])
+        left = core.conform(shifted(other - leading * multiplier), pending.shape)
+        return [left, core.select(swaps, its_weight, weight(following)), with_row(triangle, index, leading)]
+
+    first = shifted(row(equations, b.constant(0, I32)))
+    *_, triangle = core.for_loop(b, size, eliminate, [first, weight(first), equations])
+    # TensorFlow leaves the last row but one out of the largest entry.
+    counted = core.not_equal(b.iota(size)[:, None], size - 2)
+    entries = core.concat([core.select(counted, abs(triangle[..., :3]), 0), abs(first[..., :3])], -2)
+    tolerance = core.reduce(entries, "max", [-2, -1], keepdims=True) * float(np.finfo(entries.dtype.numpy).eps)
+
+    def substitute(step: Tensor, solution: Tensor) -> list[Tensor]:
+        index = size - 1 - step
         equation = row(triangle, index)
         known = equation[..., 1:2] * row(solution, index + 1) + equation[..., 2:3] * row(solution, index + 2)
-        return [with_row(solution, index, (equation[..., 3:] - known) / equation[..., :1])]
+        pivot, dividends = equation[..., :1], equation[..., 3:] - known
+        return [with_row(solution, index, dividends / (_perturbed(pivot, dividends, tolerance) if perturbs else pivot))]
 
-    _, triangle = core.for_loop(b, size, eliminate, [shifted(row(equations, b.constant(0, I32))), equations])
     unsolved = b.zeros((*right.shape[:-2], size + 2, right.shape[-1]), right.dtype)
-    (solution,) = core.for_loop(b, size, substitute, [unsolved])
+    solution = core.slice_along(core.for_loop(b, size, substitute, [unsolved])[0], -2, 0, size)
     is_singular = core.reduce(~(abs(triangle[..., :1]) > 0), "any", [-2], keepdims=True)
-    return core.select(is_singular, math.nan, core.slice_along(solution, -2, 0, size))
+    return solution if perturbs else core.select(is_singular, math.nan, solution)

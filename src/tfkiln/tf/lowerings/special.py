@@ -116,6 +116,17 @@ def _incomplete_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
     return value if upper else core.select(~is_valid & core.equal(x, 0), 0, value)
 
 
+def _gamma_draw_slope(alpha: Tensor, draw: Tensor) -> Tensor:
+    """How a draw moves with its shape if it keeps its quantile. The smaller tail's slope is a central difference."""
+    step, is_low = 1e-5 * core.minimum(alpha, core.sqrt(alpha)), draw < alpha + 1
+    above, below = (
+        core.select(is_low, _incomplete_gamma(a, draw, upper=False), -_incomplete_gamma(a, draw, upper=True))
+        for a in (alpha + step, alpha - step)
+    )
+    density = core.exp((alpha - 1) * core.log(draw) - draw - _log_gamma(alpha))
+    return core.select(core.equal(draw, 0), 0, (below - above) / (2 * step * density))
+
+
 def _incomplete_beta(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     is_valid, is_direct = (a > 0) & (b > 0) & (x >= 0) & (x <= 1), x < (a + 1) / (a + b + 2)
     a, b, x = core.select(is_direct, a, b), core.select(is_direct, b, a), core.select(is_direct, x, 1 - x)
@@ -167,6 +178,7 @@ lowers_to(
     Zeta=_in_double_precision(_zeta),
     Igamma=_in_double_precision(lambda a, x: _incomplete_gamma(a, x, upper=False)),
     Igammac=_in_double_precision(lambda a, x: _incomplete_gamma(a, x, upper=True)),
+    RandomGammaGrad=_in_double_precision(_gamma_draw_slope),
     Betainc=_in_double_precision(_incomplete_beta),
     Erfinv=_in_double_precision(_inverse_erf),
     Ndtri=_in_double_precision(_normal_quantile),

@@ -63,7 +63,8 @@ def _complex_asinh(z: Tensor) -> Tensor:
         return core.make_complex(core.select(is_left, -x, x), core.select(is_below, -y, y))
 
     w = mirrored(z)
-    return mirrored(core.log(w + core.sqrt(w * w + 1)))
+    is_moderate = abs(w) < _SQUARE_SWAMPS_ONE
+    return mirrored(core.select(is_moderate, core.log(w + core.sqrt(w * w + 1)), core.log(w) + _LOG_2))
 
 
 def _complex_asin(z: Tensor) -> Tensor:

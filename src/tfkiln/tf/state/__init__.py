@@ -5,12 +5,14 @@ from tfkiln.tf.state.arrays import decompose_stacks, decompose_tensor_arrays
 from tfkiln.tf.state.freezing import freeze_variables
 from tfkiln.tf.state.handles import resolve_handles
 from tfkiln.tf.state.promotion import promote_variables
+from tfkiln.tf.state.seeded_ops import count_seeded_draws
 from tfkiln.tf.state.value_forms import expose_accesses
 
 PASSES: list[Pass] = [
     on_each_function(decompose_tensor_arrays),
     on_each_function(decompose_stacks),
     expose_accesses,
+    count_seeded_draws,
     resolve_handles,
     freeze_variables,
     promote_variables,

@@ -1,5 +1,7 @@
 """Resizing, Fourier transforms and random numbers."""
 
+from typing import Any
+
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import lowers
 from tfkiln.backends.tflite.vocabulary import tfl, vector
@@ -32,6 +34,16 @@ def _is_power_of_two(op: Op) -> bool:
 def _rfft(b: Builder, out: TensorType, x: Tensor) -> Tensor:
     spectra = TensorType(C64, (*out.shape[:-1], 1, out.shape[-1]))
     return core.reshape(tfl("rfft2d", spectra, core.expand_dims(x, -2), vector(b, [1, x.shape[-1]])), out.shape)
+
+
+def _draws_in_float32(kind: str) -> None:
+    @lowers(kind, when=lambda op: op.attrs["precision"] != F32)
+    def narrowed(b: Builder, out: TensorType, *operands: Tensor, **attrs: Any) -> Tensor:
+        return b.emit(kind, *operands, **attrs | {"precision": F32})
+
+
+for _kind in ("draw_gamma", "draw_poisson", "draw_classes"):
+    _draws_in_float32(_kind)
 
 
 @lowers("random")

@@ -3,6 +3,7 @@
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.random import Philox
+from tfkiln.core.sampling import BLOCKS_RESERVED
 from tfkiln.ir import DType, Op
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import I64, U64
@@ -11,8 +12,6 @@ from tfkiln.tf.lowerings.random import distribution_of, integers_between, keyed
 from tfkiln.tf.lowerings.state import updates
 
 _WORDS = 3
-_BLOCKS_RESERVED = 256
-"""How far each sample moves the counter, whatever it really used."""
 
 
 def _stream(state: Tensor, algorithm: Tensor) -> Philox:
@@ -22,7 +21,7 @@ def _stream(state: Tensor, algorithm: Tensor) -> Philox:
 
 
 def _advanced(state: Tensor, stream: Philox, samples: Tensor) -> Tensor:
-    low = stream.low + samples.astype(U64) * _BLOCKS_RESERVED
+    low = stream.low + samples.astype(U64) * BLOCKS_RESERVED
     counter = core.stack([low, stream.high + (low < stream.low).astype(U64)])
     return core.concat([core.bitcast(counter, I64), state[2:]], 0)
 
