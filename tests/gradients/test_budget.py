@@ -60,6 +60,7 @@ def test_the_lowest_budget_that_is_named_is_met_with_the_same_results(model, bac
 
 def test_a_static_library_runs_within_its_budget(model, tmp_path):
     options, x = {"path": tmp_path / "deep", "to": "c", "static_memory": True, "bounds": BOUNDS}, normal(BATCH, WIDTH)
+    options["cpu"] = "native"
     budget = lowest(model.convert, **options)
     model.convert(memory_budget=budget, **options)
     (manifest,) = (tmp_path / "deep").glob("*.json")

@@ -6,6 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "port.h"
 #include "threads.h"
 
 enum { MOST_TASKS = 40, SCRATCH_FLOATS = 16 };
@@ -42,10 +43,27 @@ static void meet(const kiln_thread *thread, const void *job, ptrdiff_t index) {
 
 static void check_workers_come(const kiln_thread *thread) { kiln_run(thread, meet, &(atomic_int){0}, 2); }
 
-static void let_workers_sleep(kiln_pool *pool) {
-    for (int i = 1; i < pool->started; i++)
-        while (!atomic_load(&pool->workers[i].asleep))
-            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+static void let_workers_sleep(void) { nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL); }
+
+static void *call_with_own_pool(void *unused) {
+    kiln_pool pool;
+    float scratch[3 * SCRATCH_FLOATS];
+    for (int round = 0; round < 20; round++) {
+        kiln_pool_open(&pool, 3);
+        const kiln_thread thread = kiln_pool_enter(&pool, scratch, SCRATCH_FLOATS);
+        check_coverage(&thread, 200);
+        kiln_pool_close(&pool);
+    }
+    return unused;
+}
+
+/* Pools come and go, and compete for the same workers. */
+static void check_overlap(void) {
+    pthread_t callers[4];
+    for (int i = 0; i < 4; i++)
+        assert(pthread_create(&callers[i], NULL, call_with_own_pool, NULL) == 0);
+    for (int i = 0; i < 4; i++)
+        pthread_join(callers[i], NULL);
 }
 
 static void check_fork(const kiln_thread *thread, bool child_works) {
@@ -86,11 +104,12 @@ int main(void) {
         const kiln_thread thread = kiln_pool_enter(&pool, scratch, SCRATCH_FLOATS);
         check_coverage(&thread, 2000);
         check_fork(&thread, true);
-        let_workers_sleep(&pool);
+        let_workers_sleep();
         check_fork(&thread, true);
         check_fork(&thread, false);
         check_workers_come(&thread);
         kiln_pool_close(&pool);
     }
+    check_overlap();
     check_affinity();
 }

@@ -1,4 +1,4 @@
-"""Native code in this process: its cache, its errors, its threads, and what it does not copy."""
+"""Native code in this process: its errors, its threads, and what it does not copy."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +11,7 @@ from support.core_semantics import normal
 import tfkiln
 from tfkiln import core
 from tfkiln.backends.native import compiler, vocabulary
-from tfkiln.backends.native.compiler import build_program
 from tfkiln.backends.native.stages import lower
-from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.ir.dtypes import F32
 
 
@@ -24,43 +22,6 @@ def squash(b, x):
 def lowered(program, *arrays):
     function = traced(program, *arrays)
     return function, lower(function)
-
-
-def test_a_damaged_entry_is_built_again():
-    def program(b, x):
-        return x + 0.1875
-
-    library = build_program(traced(program, normal(3))).library
-    built = library.stat().st_ino
-    assert build_program(traced(program, normal(5))).library.stat().st_ino == built
-    library.write_bytes(library.read_bytes()[:100])
-    assert compiler.compile_function(traced(program, normal(3)))(np.ones(2, np.float32))[0].tolist() == [1.1875] * 2
-
-
-def test_the_entries_that_were_used_longest_ago_are_evicted(tmp_path, monkeypatch):
-    monkeypatch.setenv("TFKILN_CACHE", str(tmp_path))
-    toolchain = Toolchain()
-    used, unused = (toolchain.shared_library(f"int x = {x};", []) for x in range(2))
-    for age, library in enumerate((unused, used)):
-        os.utime(library, (100 - age, 100 - age))
-    toolchain.shared_library("int x = 0;", [])
-    monkeypatch.setattr("tfkiln.backends.native.toolchain._CAPACITY", 1.5 * used.stat().st_size)
-    assert toolchain.shared_library("int x = 2;", []).exists() and used.exists() and not unused.exists()
-
-
-def test_nothing_is_cached_from_sources_that_changed_under_the_process(tmp_path, monkeypatch):
-    monkeypatch.setenv("TFKILN_CACHE", str(tmp_path))
-    toolchain = Toolchain()
-    monkeypatch.setattr("tfkiln.backends.native.toolchain.SOURCE_FOLDERS", [tmp_path])
-    with pytest.raises(tfkiln.Error, match="Start it again"):
-        toolchain.shared_library("int x;", [])
-    assert not any(toolchain.folder.iterdir())
-
-
-def test_no_compiler_is_an_error_with_a_remedy(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    with pytest.raises(tfkiln.Error, match="apt install gcc"):
-        compiler.compile_function(traced(squash, normal(3)))
 
 
 def test_failures_read_as_the_reference_s():

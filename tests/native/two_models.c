@@ -79,7 +79,7 @@ static void run_out_of_memory_at_every_point(void) {
 static void *use_counter(void *unused) {
     char workspace[COUNTER_WORKSPACE_BYTES(1)];
     counter_model *model;
-    EXPECT(counter_create(&(counter_options){.workspace = workspace, .workspace_bytes = 9000}, &model) ==
+    EXPECT(counter_create(&(counter_options){.workspace = workspace, .workspace_bytes = 2000}, &model) ==
            COUNTER_OUT_OF_MEMORY);
     EXPECT(!counter_create(&(counter_options){.workspace = workspace, .workspace_bytes = sizeof workspace}, &model));
     for (int round = 0; round < 5; round++) {

@@ -10,6 +10,7 @@ from typing import TextIO, TypeAlias
 
 from tfkiln.ir import Function, Module
 from tfkiln.ir.verifier import verify
+from tfkiln.locks import forks_held_off
 
 Pass: TypeAlias = Callable[[Module], object]
 
@@ -55,11 +56,15 @@ def run_passes(module: Module, passes: Iterable[Pass], instruments: Instruments 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """The IR is one large cycle that stays alive, so looking for garbage in it only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    """The IR is one large cycle that stays alive, so looking for garbage in it only costs time.
+
+    A fork waits meanwhile. Its child would never collect again, and compiling imports modules, which takes locks.
+    """
+    with forks_held_off():
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()

@@ -9,6 +9,7 @@ from tfkiln.errors import Error
 from tfkiln.files import refuse_overwriting
 from tfkiln.ir import Array, Module, Signature, TensorType
 from tfkiln.ir.dtypes import plain_dtype
+from tfkiln.locks import forks_held_off
 from tfkiln.runtime.feeds import whole_feed
 from tfkiln.runtime.signatures import Build, CompiledSignature, RefusedSignature
 from tfkiln.runtime.variables import Variables
@@ -54,7 +55,7 @@ class Compiled:
 
     def reset(self) -> None:
         """Put variables, tables and queues back as they were saved."""
-        with self.variables.lock:
+        with self.variables.lock, forks_held_off():
             self.variables.current.clear()
             self._compiler.reset(self._initializer)
 

@@ -2,22 +2,29 @@
 
 import ctypes
 import json
-import tempfile
-import threading
+import os
+import shutil
 import weakref
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from tfkiln import cancellation
 from tfkiln.backends.native.export.interface import MANIFEST
+from tfkiln.backends.native.loader import load_copy, shared_workers
 from tfkiln.errors import Error, InvalidError
 from tfkiln.ir import Array, TensorType
 from tfkiln.ir.dims import symbol
 from tfkiln.ir.dtypes import dtype_named
+from tfkiln.locks import new_lock
 from tfkiln.runtime.feeds import gather_feed, whole_feed
+
+_SHOULD_STOP = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
+
+_loaded: weakref.WeakValueDictionary[tuple[int, ...], ctypes.CDLL] = weakref.WeakValueDictionary()
 
 
 class _Options(ctypes.Structure):
@@ -40,11 +47,18 @@ class Library:
             self._name, described = manifest["name"], manifest["signatures"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(f"{folder} has no readable {MANIFEST}. Write it with `tfkiln convert --to c`.") from error
-        self._library, self._lock = _open(folder, self._name), threading.Lock()
+        self._library, self._lock = _open(folder, self._name), new_lock()
+        self._is_busy, self._interruptions = False, list[BaseException]()
         self._model, workspace = ctypes.c_void_p(), np.empty(manifest["workspace_bytes"], np.uint8)
         options = _Options(workspace=workspace.ctypes.data, workspace_bytes=workspace.size)
         self._check(self._function("create")(ctypes.byref(options), ctypes.byref(self._model)))
         weakref.finalize(self, _destroy, self._function("destroy"), self._model, workspace).atexit = False
+        if hasattr(self._library, f"{self._name}_stop_when"):  # Libraries from tfkiln 0.1 have none of these.
+            self._function("use_workers")(self._model, shared_workers(self._library, f"{self._name}_workers"))
+            watcher = _watch(self._interruptions)
+            next(watcher)
+            self._should_stop = _SHOULD_STOP(watcher.send)
+            self._function("stop_when")(self._model, self._should_stop, None)
         self.signatures = {key: partial(self._call, signature) for key, signature in described.items()}
 
     def __call__(self, feed: Any = None, /, **named: Any) -> dict[str, Array]:
@@ -57,12 +71,24 @@ class Library:
 
     def reset(self) -> None:
         with self._lock:
-            self._check(self._function("reset")(self._model))
+            self._enter(self._function("reset"))
 
     def _function(self, name: str) -> Any:
         return self._library[f"{self._name}_{name}"]
 
+    def _enter(self, function: Any, *arguments: Any) -> None:
+        if self._is_busy:
+            raise Error("this library is in the middle of a call, which a signal or a fork interrupted. Load another.")
+        try:
+            self._is_busy = True
+            status = function(self._model, *arguments)
+        finally:
+            self._is_busy = False
+        self._check(status)
+
     def _check(self, status: int) -> None:
+        if self._interruptions:
+            raise self._interruptions.pop()
         if status:
             explain = self._function("error")
             explain.restype = ctypes.c_char_p
@@ -78,22 +104,49 @@ class Library:
         for name, array in arrays.items():
             inputs[0][f"_{name}"] = (array.ctypes.data, array.shape)
         with self._lock:
-            self._check(self._library[signature["function"]](self._model, inputs.ctypes, outputs.ctypes))
+            self._enter(self._library[signature["function"]], inputs.ctypes, outputs.ctypes)
             return {
                 port["name"]: _copied(port, *made) for port, made in zip(signature["outputs"], outputs[0], strict=True)
             }
 
 
-def _open(folder: Path, name: str) -> ctypes.CDLL:
-    """Under a new name, because the loader would take a rebuilt library for one that it already has."""
-    with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch) / "library.so"
-        link.symlink_to((folder / f"lib{name}.so").resolve())
+def _watch(interruptions: list[BaseException]) -> Generator[bool, None, None]:
+    """Answers the library's question whether to stop, and keeps the exception that is the reason.
+
+    A signal's handler runs as soon as Python does, before a function could have entered a `try`, and ctypes would drop
+    what it raised. A generator wakes up inside its `try`.
+    """
+    should_stop = False
+    while True:
         try:
-            return ctypes.CDLL(str(link))
-        except OSError as error:
-            cause = str(error).removeprefix(f"{link}: ")
-            raise Error(f"cannot load lib{name}.so: {cause}. Build it for this machine: make -C {folder}") from error
+            while True:
+                yield should_stop
+                cancellation.check()
+                should_stop = False
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            interruptions[:], should_stop = [error], True
+
+
+def _open(folder: Path, name: str) -> ctypes.CDLL:
+    """Instances share one private copy, and with it the weights, for as long as the file stays the same."""
+    try:
+        with (folder / f"lib{name}.so").open("rb") as file:
+            status = os.fstat(file.fileno())
+            version = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+            def write(copy: BinaryIO) -> None:
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
+                if copy.tell() != status.st_size or os.fstat(file.fileno()).st_mtime_ns != status.st_mtime_ns:
+                    raise Error(f"{file.name} changed while it was being loaded. Load it again.")
+
+            library = _loaded[version] = _loaded.get(version) or load_copy(write)
+            return library
+    except OSError as error:
+        cause = error.strerror or error
+        raise Error(f"cannot load lib{name}.so: {cause}. Build it for this machine: make -C {folder}") from error
 
 
 def _destroy(destroy: Any, model: ctypes.c_void_p, _workspace: Array) -> None:

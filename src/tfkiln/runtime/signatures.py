@@ -7,6 +7,7 @@ from typing import Any
 from tfkiln.backends.target import Call, Image
 from tfkiln.errors import Error
 from tfkiln.ir import OPEN, Array, Signature, TensorType
+from tfkiln.locks import forks_held_off
 from tfkiln.runtime.feeds import check_shapes, gather_feed, whole_feed
 from tfkiln.runtime.variables import Variables
 
@@ -120,7 +121,7 @@ class CompiledSignature:
     def _cached(self, builds: dict[tuple[TensorType, ...], Build], types: tuple[TensorType, ...]) -> Build:
         if build := builds.get(types):
             return build
-        with self._variables.lock:
+        with self._variables.lock, forks_held_off():
             build = builds[types] = builds.get(types) or self._build(types)
         return build
 

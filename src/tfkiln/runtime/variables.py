@@ -1,6 +1,5 @@
 """The mutable variables of one compiled model."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from tfkiln.errors import Error, InvalidError, did_you_mean
 from tfkiln.ir import OPEN, Array, Variable
 from tfkiln.ir.module import RANDOM_STATE
+from tfkiln.locks import new_lock
 from tfkiln.runtime.feeds import as_array
 
 
@@ -17,7 +17,7 @@ class Variables(Mapping[str, Array]):
     """Reads give copies, and assignments take them. `lock` is held for the whole of a call that uses state."""
 
     def __init__(self, declared: Mapping[str, Variable]) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock(delays_forks=False)  # A call commits its results in one step.
         self.current: dict[str, Array] = {}
         self._declared = declared
 

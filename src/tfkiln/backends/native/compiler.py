@@ -53,9 +53,9 @@ def build_program(function: Function, unit: Unit | None = None) -> Program:
     parts = plan_parts(function, batched) if batched else None
     includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "ordering", "generated"))
     text = f"{includes}\n{unit}\nkiln_routine *const {ENTRY} = kiln_main;\n"
-    library = toolchain.shared_library(text, unit.sources)
+    code = toolchain.shared_library(text, unit.sources)
     return Program(
-        library, unit.constants, _outline(function.arguments), _outline(function.results), unit.slot_count, parts
+        code, unit.constants, _outline(function.arguments), _outline(function.results), unit.slot_count, parts
     )
 
 

@@ -3,22 +3,26 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tfkiln.backends.native.toolchain import Toolchain, is_intact
+from tfkiln import cancellation
+from tfkiln.backends.native.loader import load_copy, shared_workers
+from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.backends.target import Image
-from tfkiln.errors import InvalidError
+from tfkiln.errors import Error, InvalidError
 from tfkiln.ir import Array
 from tfkiln.ir.dtypes import dtype_named
+from tfkiln.locks import new_lock
 
 Executable: TypeAlias = Callable[..., Sequence[Array]]
 
 ENTRY = "kiln_entry"
 make_dense = partial(np.require, requirements=["C", "A"])
+
+_bridge_lock = new_lock()
 
 
 class Parts(NamedTuple):
@@ -32,7 +36,7 @@ class Parts(NamedTuple):
 class Program:
     """A shared library, and what its entry needs. `inputs` and `outputs` have the dtype's name and the rank of each."""
 
-    library: Path
+    code: bytes
     constants: Sequence[Array]
     inputs: Sequence[tuple[str, int]]
     outputs: Sequence[tuple[str, int]]
@@ -40,13 +44,13 @@ class Program:
     parts: Parts | None
 
     def image(self) -> Image:
-        return Image([str(self.library), self.inputs, self.outputs, self.slot_count, self.parts], self.constants)
+        layout = [self.inputs, self.outputs, self.slot_count, self.parts]
+        return Image(layout, [np.frombuffer(self.code, np.uint8), *self.constants])
 
     @classmethod
-    def from_image(cls, image: Image) -> "Program | None":
-        """None if its library has left the cache."""
-        library, *layout = image.header
-        return cls(Path(library), image.arrays, *layout) if is_intact(Path(library)) else None
+    def from_image(cls, image: Image) -> "Program":
+        code, *constants = image.arrays
+        return cls(code.tobytes(), constants, *image.header)
 
 
 class _Description(ctypes.Structure):
@@ -55,17 +59,34 @@ class _Description(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("function", "constants", "seconds", "ranks", "widths", "batched")),
         *((name, ctypes.c_int) for name in ("inputs", "outputs", "dimensions", "slots", "threads", "least_rows")),
-        *((name, ctypes.py_object) for name in ("dtypes", "empty", "make_dense", "error")),
+        ("workers", ctypes.c_void_p),
+        *((name, ctypes.py_object) for name in ("dtypes", "empty", "make_dense", "error", "check")),
     )
 
 
-def bridge_library(toolchain: Toolchain) -> Path:
-    return toolchain.shared_library('#include "bridge.c"\n', ["context.c", "threads.c"])
+def _load_code(code: bytes) -> ctypes.CDLL:
+    try:
+        return load_copy(lambda file: file.write(code))
+    except OSError as error:
+        raise Error(
+            f"cannot load the compiled model: {error}. Check that CC builds for this machine, and set TMPDIR to a "
+            "folder from which programs may run."
+        ) from error
+
+
+def _bridge() -> ctypes.CDLL:
+    with _bridge_lock:  # A second copy would be unloaded while its functions were in use.
+        return _load_bridge()
+
+
+@cache
+def _load_bridge() -> ctypes.CDLL:
+    return _load_code(Toolchain().shared_library('#include "bridge.c"\n', ["context.c", "threads.c"]))
 
 
 def load(program: Program, threads: int | None = None, seconds: Array | None = None) -> Executable:
     """A built-in function from arrays to a tuple of new arrays. It releases the GIL, and calls may overlap."""
-    library, tensors = ctypes.CDLL(str(program.library)), [*program.inputs, *program.outputs]
+    library, bridge, tensors = _load_code(program.code), _bridge(), [*program.inputs, *program.outputs]
     constants = [make_dense(constant) for constant in program.constants]
     dtypes = [dtype_named(name).numpy for name, _ in tensors]
     least_rows, batched = program.parts or (0, [])
@@ -85,12 +106,13 @@ def load(program: Program, threads: int | None = None, seconds: Array | None = N
         slots=program.slot_count,
         threads=threads or 0,
         least_rows=least_rows,
+        workers=shared_workers(bridge, "kiln_bridge_workers"),
         dtypes=tuple(dtypes[len(program.inputs) :]),
         empty=np.empty,
         make_dense=make_dense,
         error=InvalidError,
+        check=cancellation.check,
     )
-    bind = ctypes.PyDLL(str(bridge_library(Toolchain()))).kiln_bind
-    bind.argtypes, bind.restype = (ctypes.c_void_p, ctypes.py_object), ctypes.py_object
-    executable: Executable = bind(ctypes.byref(description), (description, tables, constants))
+    bind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object)(("kiln_bind", bridge))
+    executable: Executable = bind(ctypes.byref(description), (description, tables, constants, library))
     return executable

@@ -52,8 +52,7 @@ class Native(Backend):
     def load(self, image: Image) -> Call | None:
         from tfkiln.backends.native.executable import Program, load
 
-        program = Program.from_image(image)
-        return load(program, self.threads) if program else None
+        return load(Program.from_image(image), self.threads)
 
     def footprint(self, module: Module) -> int:
         from tfkiln.backends.native.footprint import arena_bytes
@@ -70,6 +69,7 @@ class CLibrary(Exporter):
     name: str | None = option(None, "the prefix of the library's symbols.")
     static_memory: bool = option(False, "never allocate.")
     triple: str | None = option(None, "cross-compile, as for aarch64-linux-gnu.")
+    cpu: str | None = option(None, "build for one level of processor, as x86-64-v3 or native, and not for all.")
 
     def tf_passes(self) -> list[Pass]:
         from tfkiln.tf.passes.ranks import assume_vectors
@@ -79,7 +79,7 @@ class CLibrary(Exporter):
     def write(self, module: Module, path: Path) -> None:
         from tfkiln.backends.native.export.writer import write_library
 
-        write_library(module, path, self.name, self.static_memory, dict(self.bounds), self.triple)
+        write_library(module, path, self.name, self.static_memory, dict(self.bounds), self.triple, self.cpu)
 
     def footprint(self, module: Module) -> int:
         from tfkiln.backends.native.footprint import workspace_bytes

@@ -1,118 +1,133 @@
-"""Builds C with the system's compiler, and keeps what it built in a cache that processes can share."""
+"""Builds C for this process, and keeps what it built in a cache that processes can share.
+
+Objects and libraries are handled as bytes, so nothing that happens to the cache can reach a build or a loaded model.
+"""
 
 import hashlib
 import os
-import platform
-import shlex
-import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from tfkiln.backends.processor import processor_identity
-from tfkiln.errors import Error
-from tfkiln.files import cache_folder, evict, staged
-
-SOURCE_FOLDERS = [Path(__file__).parent / name for name in ("kernels", "support")]
-PORTABLE_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fno-math-errno", "-Wno-psabi")
-HOST_FLAG = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-_CAPACITY = 1 << 30
-NO_COMPILER = (
-    "there is no C compiler. Install one (apt install gcc, or xcode-select --install on a Mac), or name it in CC."
+from tfkiln.backends.native.compilers import (
+    HOST_FLAG,
+    NO_COMPILER,
+    PORTABLE_FLAGS,
+    BuildError,
+    Compiler,
+    build_folder,
+    installed_compilers,
 )
+from tfkiln.backends.native.sources import included_files, includes_in, shipped_files, unused_forms
+from tfkiln.backends.processor import processor_identity
+from tfkiln.cache_folders import CacheFolder
+
+CACHE = CacheFolder("native-2", capacity=1 << 30)
+
+_PROBE = """
+#include <pthread.h>
+#include <stdatomic.h>
+typedef float floats __attribute__((vector_size(16)));
+typedef int ints __attribute__((vector_size(16)));
+ints rounded(floats x) { return __builtin_convertvector(x, ints); }
+"""
+
+_shipped_objects: dict[str, bytes] = {}
 
 
-def find_compiler() -> list[str] | None:
-    """The command that `CC` gives, as it does for `make`, or else `cc`."""
-    name, *arguments = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    path = shutil.which(name)
-    return [path, *arguments] if path else None
+def find_compiler() -> Compiler | None:
+    """The first of the installed compilers that can build a shared library."""
+    return next((compiler for compiler in installed_compilers() if _failure_of(compiler) is None), None)
 
 
-def source_path(name: str) -> Path:
-    return next(folder / name for folder in SOURCE_FOLDERS if (folder / name).exists())
+def working_compiler() -> Compiler:
+    """Raises with the first compiler's own words, if none works."""
+    if compiler := find_compiler():
+        return compiler
+    raise BuildError(next(map(_failure_of, installed_compilers()), NO_COMPILER))
 
 
-def run_tool(command: Sequence[str | Path], folder: Path | None = None) -> None:
-    import subprocess
-
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        output = (done.stderr or done.stdout).strip()[-2000:]
-        raise Error(f"{command[0]} could not build the generated C. It needs GCC 10 or Clang 12, or later.\n{output}")
+@cache
+def _failure_of(compiler: Compiler) -> str | None:
+    try:
+        Toolchain(compiler).probe()
+    except BuildError as error:
+        return str(error)
+    return None
 
 
 class Toolchain:
     """Entries are named by a digest of all that went into them: the sources, the compiler, its flags and the CPU."""
 
-    def __init__(self) -> None:
-        compiler = find_compiler()
-        if compiler is None:
-            raise Error(NO_COMPILER)
-        self.folder = cache_folder("native-1")
-        self._command = [*compiler, *PORTABLE_FLAGS, HOST_FLAG, "-pipe"]
-        installed = Path(compiler[0]).stat()
-        self.identity = digest(
-            *self._command, f"{installed.st_size} {installed.st_mtime_ns}", processor_identity(), _shipped_sources()
-        )
+    def __init__(self, compiler: Compiler | None = None) -> None:
+        self._compiler = compiler or working_compiler()
+        self._flags = [*PORTABLE_FLAGS, HOST_FLAG, "-pipe"]
+        installed = Path(self._compiler.command[0]).stat()
+        version = f"{installed.st_size} {installed.st_mtime_ns}"
+        self._machine = digest(*self._compiler.command, *self._flags, version, processor_identity())
+        self.identity = digest(self._machine, _shipped_digest())
 
-    def shared_library(self, text: str, sources: Iterable[str]) -> Path:
+    def probe(self) -> None:
+        _cached(digest(self._machine, _PROBE), lambda: self._link({"probe.c": _PROBE.encode()}))
+
+    def shared_library(self, text: str, sources: Iterable[str]) -> bytes:
         """From a translation unit, and the shipped files that it needs."""
         names = sorted(sources)
-        return self._cached(f"{digest(self.identity, text, *names)}.so", lambda draft: self._link(text, names, draft))
+        return _cached(digest(self.identity, text, *names), partial(self._build_library, text, names))
 
-    def _link(self, text: str, names: Sequence[str], library: Path) -> None:
+    def _build_library(self, text: str, names: Sequence[str]) -> bytes:
         from concurrent.futures import ThreadPoolExecutor
 
-        source, main = library.with_name("model.c"), library.with_name("model.o")
-        source.write_text(text)
+        files = included_files(includes_in(text)) | {"model.c": text}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            compiled = pool.submit(self._compile, source, main)
-            objects = list(pool.map(self._object, names))
-            compiled.result()
+            objects = {"model.o": pool.submit(self._compile, "model.c", files, unused_forms(includes_in(text), text))}
+            objects |= {f"{name}.o": pool.submit(self._shipped_object, name, text) for name in names}
+            return self._link({name: future.result() for name, future in objects.items()})
+
+    def _shipped_object(self, name: str, generated: str) -> bytes:
+        files, macros = included_files([name]), unused_forms([name], generated)
+        key = digest(self._machine, name, *files.values(), *macros)
+        if key not in _shipped_objects:
+            _shipped_objects[key] = _cached(key, partial(self._compile, name, files, macros))
+        return _shipped_objects[key]
+
+    def _compile(self, name: str, files: Mapping[str, str], macros: Sequence[str]) -> bytes:
+        given = {file: text.encode() for file, text in files.items()}
+        return self._run(given, [*(f"-D{macro}" for macro in macros), "-c", name])
+
+    def _link(self, files: Mapping[str, bytes]) -> bytes:
         lookup = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-        run_tool([*self._command, "-shared", *lookup, main, *objects, "-o", library, "-pthread", "-lm"])
-        with suppress(OSError):
-            evict(self.folder, _CAPACITY)
+        return self._run(files, ["-shared", *lookup, *files, "-pthread", "-lm"])
 
-    def _object(self, name: str) -> Path:
-        return self._cached(f"{digest(self.identity, name)}.o", lambda draft: self._compile(source_path(name), draft))
-
-    def _compile(self, source: Path, target: Path) -> None:
-        run_tool([*self._command, *(f"-I{folder}" for folder in SOURCE_FOLDERS), "-c", source, "-o", target])
-
-    def _cached(self, name: str, build: Callable[[Path], None]) -> Path:
-        """An entry appears whole, and is built again if it no longer matches the checksum beside it."""
-        entry, checksum = self.folder / name, self.folder / f"{name}.sum"
-        if not is_intact(entry):
-            with staged(checksum) as checksum_draft, staged(entry) as draft:
-                build(draft)
-                if _read_shipped_sources() != _shipped_sources():  # The entry would not be what its name says.
-                    raise Error("tfkiln's own files have changed since this process began. Start it again.")
-                checksum_draft.write_bytes(hashlib.sha256(draft.read_bytes()).digest())
-        return entry
+    def _run(self, files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:
+        try:
+            with build_folder() as folder:
+                for name, content in files.items():
+                    (folder / name).write_bytes(content)
+                self._compiler.run([*self._flags, *arguments, "-o", "built"], folder)
+                return (folder / "built").read_bytes()
+        except OSError as error:
+            raise BuildError(f"cannot build the generated C: {error}. Check CC, and the space in TMPDIR.") from error
 
 
-def is_intact(entry: Path) -> bool:
-    """Asking counts as a use, which puts off the entry's eviction."""
-    checksum = entry.with_name(f"{entry.name}.sum")
-    with suppress(OSError):
-        os.utime(entry)
-        os.utime(checksum)
-    try:
-        return hashlib.sha256(entry.read_bytes()).digest() == checksum.read_bytes()
-    except OSError:
-        return False
+def _cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """An entry begins with its checksum, and is built again if it no longer matches."""
+    if path := CACHE.find(key):
+        with suppress(OSError), path.open("rb") as file:
+            checksum, content = file.read(hashlib.sha256().digest_size), file.read()
+            if checksum == hashlib.sha256(content).digest():
+                return content
+    content = build()
+    CACHE.store(key, lambda path: path.write_bytes(hashlib.sha256(content).digest() + content))
+    return content
 
 
 def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-def _read_shipped_sources() -> str:
-    return digest(*(path.read_text() for folder in SOURCE_FOLDERS for path in sorted(folder.glob("*.[ch]"))))
-
-
-_shipped_sources = cache(_read_shipped_sources)
+@cache
+def _shipped_digest() -> str:
+    return digest(*shipped_files().values())

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tfkiln import cancellation
 from tfkiln.analysis.liveness import last_uses
 from tfkiln.core import definition_of
 from tfkiln.core.definitions import Definition
@@ -171,6 +172,7 @@ class Interpreter:
         def run(frame: Frame) -> None:
             _run(first, frame)
             while frame.arrays[proceed]:
+                cancellation.check()
                 _run(turn, frame)
             _run(leave, frame)
 

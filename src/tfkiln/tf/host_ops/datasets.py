@@ -1,7 +1,6 @@
 """`tf.data`: a dataset is a way to start a Python iterator over its elements. These are its sources and its ends."""
 
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -10,6 +9,7 @@ import numpy as np
 
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, DType, Op, SymbolRef
+from tfkiln.locks import new_lock
 from tfkiln.tf.host_ops.arrays import held, unstacked
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import declared, host_op, scalar
@@ -119,7 +119,7 @@ class Cursor:
 
     def __init__(self, dataset: Dataset | None = None) -> None:
         self._elements = iter(dataset.elements()) if dataset else None
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def start(self, dataset: Dataset) -> None:
         with self._lock:

@@ -2,13 +2,13 @@
 
 import io
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from tfkiln.errors import Error
 from tfkiln.ir import Array, Module, Op, SymbolRef
+from tfkiln.locks import new_lock
 
 _T = TypeVar("_T")
 
@@ -55,7 +55,7 @@ class Environment:
         self.files = Files([*module.assets, *allow_read])
         self.files.hold(module.assets)
         self._resources: dict[Hashable, Any] = {}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def resource(self, op: Op, make: Callable[[], _T]) -> _T:
         """The table, queue or iterator that `op` names, made on first use. An anonymous one is new each time."""

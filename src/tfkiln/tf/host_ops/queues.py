@@ -2,7 +2,6 @@
 
 import bisect
 import random
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from tfkiln.core import Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import OPEN, Array, DType, Op, PartialShape, Shape
+from tfkiln.locks import new_lock
 from tfkiln.tf.host_ops.arrays import held, padded_stack, unstacked, zeros
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import host_op, scalar
@@ -22,7 +22,7 @@ class Queue:
         self.sizes = [[size if isinstance(size, int) else -1 for size in shape.dims or ()] for shape in shapes]
         self.items: list[Sequence[Array]] = []
         self.is_closed = False
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def put(self, items: Sequence[Sequence[Array]]) -> None:
         for item in items:

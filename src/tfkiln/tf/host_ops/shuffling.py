@@ -2,7 +2,6 @@
 
 import itertools
 import secrets
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array
+from tfkiln.locks import new_lock
 from tfkiln.tf.host_ops.datasets import INFINITE, UNKNOWN, Dataset, Element, dataset_op
 
 _WORD = 0xFFFFFFFF
@@ -30,7 +30,7 @@ def _philox(seed: int, stream: int) -> Iterator[int]:
 def _streams(first: Array, second: Array, differ: bool) -> Callable[[], Iterator[int]]:
     """Gives the words for each pass over a dataset that has these seeds."""
     seeds = (int(first), int(second)) if first or second else (secrets.randbits(64), secrets.randbits(64))
-    fresh_seeds, lock = _philox(*seeds), threading.Lock()
+    fresh_seeds, lock = _philox(*seeds), new_lock()
 
     def words() -> Iterator[int]:
         with lock:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tfkiln.core import Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, DType, Op, PartialShape, Shape
 from tfkiln.ir.dtypes import I32
+from tfkiln.locks import new_lock
 from tfkiln.tf.host_ops.arrays import objects, zeros
 from tfkiln.tf.host_ops.environment import Environment, Files
 from tfkiln.tf.host_ops.formatting import parse_number
@@ -29,7 +29,7 @@ class Table:
         self.key_shape: tuple[int, ...] = reserved[0].shape if reserved else ()
         self.value_shape: tuple[int, ...] = value_shape
         self._reserved = {key for marker in reserved for key in self._hashable(marker)}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._rows: dict[Any, int] = {}
         self._free: list[int] = []
         self._values = zeros((1, *value_shape), values.numpy)  # The first row is for keys that are missing.

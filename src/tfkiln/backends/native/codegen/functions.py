@@ -11,11 +11,14 @@ from tfkiln.backends.native.codegen.steps import STEPS, fail, shown_sizes, write
 from tfkiln.backends.native.codegen.text import comment
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.select import KERNEL
-from tfkiln.ir import Block, Function, Op, Value
+from tfkiln.ir import Block, Function, Op, Role, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
+from tfkiln.ir.dims import product
 from tfkiln.passes.partition.host_calls import HOST_CALL
 
 _AT_HAND = ("kiln_slot *const slots = context->slots;", "const void *const *const constants = context->constants;")
+_POLL = "KILN_TRY(kiln_poll(context));"
+_BRIEF_ELEMENTS, _BRIEF_ITERATIONS = 1 << 14, 256
 
 STEPS[HOST_CALL] = write_host_call
 
@@ -117,11 +120,25 @@ def _loop(scope: Scope, op: Op) -> None:
     for initial, *carried in zip(op.operands, body.arguments, condition.arguments, op.results, strict=True):
         if vocabulary.is_scalar(carried[0]):
             scope.declare_scalar(carried[0], scope.element(initial), *carried[1:])
-    with scope.sizes.scope("for (;;)"):
+    if _is_brief(op):
+        head, poll = "for (unsigned iteration = 1;; iteration++)", f"if (iteration % {_BRIEF_ITERATIONS} == 0) {_POLL}"
+    else:
+        head, poll = "for (;;)", _POLL
+    with scope.sizes.scope(head):
+        scope.lines.add(poll)
         _write_block(scope, condition)
         scope.lines.add(f"if (!{scope.element(condition.yielded[0])}) break;")
         _write_block(scope, body)
         _hand_over(scope, op, body)
+
+
+def _is_brief(loop: Op) -> bool:
+    """Whether an iteration may be so short that polling for cancellation in each would slow the loop down."""
+    inner = [op for block in loop.blocks for op in block.walk()]
+    if any(op.role is Role.LOOP or op.name == HOST_CALL for op in inner):
+        return False
+    sizes = (product(value.type.shape) for op in inner for value in (*op.operands, *op.results))
+    return all(isinstance(size, int) and size <= _BRIEF_ELEMENTS for size in sizes)
 
 
 def _declare_results(scope: Scope, op: Op) -> None:

@@ -1,7 +1,7 @@
 """A call from compiled code back to the host, so that a loop with a host op in it can stay in C.
 
-The first operand is the address of `const char *call(int64_t number, int64_t *words)`, which gives a message if it
-fails. `words` has the address and then the sizes of each other operand, followed by room for the same of each result.
+The first operand names a session of `runtime/callbacks.py`, which the context's `call_host` passes the call on to.
+`words` has the address and then the sizes of each other operand, followed by room for the same of each result.
 """
 
 from tfkiln.backends.native.codegen.scopes import Scope
@@ -11,16 +11,16 @@ from tfkiln.ir.dims import symbol_name
 
 
 def write_host_call(scope: Scope, op: Op) -> None:
-    callback, *operands = op.operands
+    session, *operands = op.operands
     words = [word for x in operands for word in (f"(intptr_t){scope.address(x)}", *map(scope.size, x.type.shape))]
     starts = []
     for result in op.results:
         starts.append(len(words))
         words += ["0"] * (1 + len(result.type.shape))
     table = scope.variable("int64_t *", f"(int64_t[]){{{', '.join(words) or 0}}}")
-    function = f"((const char *(*)(int64_t, int64_t *)){scope.element(callback)})"
-    message = scope.variable("const char *", f"{function}({op.attrs['number']}, {table})")
-    scope.lines.add(f"if ({message}) return kiln_fail(context, KILN_CHECK_FAILED, {message}, 0, NULL);")
+    call = f"context->call_host(context->cancellation.user, {scope.element(session)}, {op.attrs['number']}, {table})"
+    with scope.sizes.scope(f"if (!{call})"):
+        fail(scope, "KILN_CHECK_FAILED", "a host op failed", [])
     places = {
         symbol_name(dim): at
         for result, start in zip(op.results, starts, strict=True)

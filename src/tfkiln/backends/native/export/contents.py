@@ -52,7 +52,7 @@ class Contents:
     @property
     def fixed_bytes(self) -> int:
         """A static workspace without its threads' scratch. instance.c asserts the shares of its structs."""
-        structs = 16384 + ALIGNMENT * (self.unit.slot_count + 1) + len(self.variables) * (192 + 16 * self.most_axes)
+        structs = 2048 + ALIGNMENT * (self.unit.slot_count + 1) + len(self.variables) * (192 + 16 * self.most_axes)
         return structs + sum(self.capacities[1:]) + sum(variable.capacity for variable in self.variables)
 
 

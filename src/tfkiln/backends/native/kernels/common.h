@@ -7,6 +7,16 @@
 #include <stdint.h>
 #include <string.h>
 
+#if !defined(__GNUC__) && !defined(__clang__)
+#error "this code needs GCC or Clang, for their vector extensions"
+#elif __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the weights are little-endian, and this target is not"
+#elif defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error "this code relies on NaN, infinities and the order of additions: compile it with -fno-fast-math"
+#elif __FLT_EVAL_METHOD__ == 2
+#error "x87 arithmetic does not round as this code needs: compile it with -msse2 -mfpmath=sse"
+#endif
+
 /* Kernels are compiled one file at a time and linked into a shared library, or, with KILN_PRIVATE defined, included in
  * a model's own translation unit. Neither way exports a symbol, so any number of models link into one program. */
 #ifdef KILN_PRIVATE

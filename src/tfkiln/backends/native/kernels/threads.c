@@ -4,19 +4,52 @@
 
 #include "threads.h"
 
-#include <sched.h>
-#include <signal.h>
-#include <unistd.h>
+#include "port.h"
 
-/* Only the caller moves a mailbox out of IDLE, and only the worker out of WORKING. Both may race to leave POSTED. */
+/* A set of threads has bit i for worker i. There is no worker 0: that bit stands for the caller. */
+typedef uint64_t thread_set;
+
+/* Only its hirer moves a mailbox out of IDLE, and only the worker out of WORKING. Both may race to leave POSTED. */
 enum { MAILBOX_IDLE, MAILBOX_POSTED, MAILBOX_WORKING, MAILBOX_CLOSED };
+
+/* All that a job needs is in the first cache line, so posting it moves one line. */
+typedef struct mailbox {
+    _Alignas(2 * KILN_CACHE_LINE) atomic_int state;
+    atomic_bool asleep;
+    uint8_t place;         /* Among the job's threads. */
+    atomic_ptrdiff_t next; /* The first task of this thread's share that nobody has begun. */
+    ptrdiff_t count;       /* Of tasks in the whole job. */
+    kiln_task *task;
+    const void *job;
+    float *scratch;
+    thread_set team;
+    struct mailbox *caller;
+    _Alignas(KILN_CACHE_LINE) kiln_workers *workers;
+    kiln_thread_handle handle;
+    kiln_bell bell;
+} mailbox;
+
+struct kiln_workers {
+    int version;
+    void *(*serve)(void *mailbox); /* Workers run their owner's code, so any other library may be unloaded. */
+    atomic_bool lock;              /* Of `serve` and `pools`. */
+    int pools;
+    atomic_int callers;
+    _Atomic(thread_set) hired, started;
+    mailbox mailboxes[KILN_MAX_THREADS];
+};
+
+/* Libraries from different releases share workers if this number agrees. Raise it, in the name too, when the structs
+ * above or their use change. The linker merges the copies of all the models in one program. */
+enum { WORKERS_VERSION = 1 };
+__attribute__((weak, visibility("hidden"))) kiln_workers kiln_workers_1;
 
 /* A waiting thread spins for some tens of microseconds, then offers its CPU between looks, for about a millisecond. */
 enum { LOOKS_BEFORE_YIELDING = 1500, LOOKS_BEFORE_SLEEPING = 3500 };
 
 static void wait_a_moment(long looks) {
     if (looks >= LOOKS_BEFORE_YIELDING) {
-        sched_yield();
+        looks < LOOKS_BEFORE_SLEEPING ? kiln_yield() : kiln_nap();
         return;
     }
 #if defined(__x86_64__) || defined(__i386__)
@@ -26,38 +59,46 @@ static void wait_a_moment(long looks) {
 #endif
 }
 
-static bool move_mailbox(kiln_worker *worker, int from, int to) {
-    return atomic_compare_exchange_strong(&worker->state, &from, to);
+KILN_API void kiln_lock(atomic_bool *lock) {
+    for (long looks = 0; atomic_exchange_explicit(lock, true, memory_order_acquire); looks++)
+        wait_a_moment(looks);
 }
 
-static void do_tasks(kiln_worker *self) {
+static int size_of_set(thread_set set) { return __builtin_popcountll(set); }
+static int first_in_set(thread_set set) { return __builtin_ctzll(set); }
+static thread_set without_first(thread_set set) { return set & (set - 1); }
+
+static bool move_mailbox(mailbox *box, int from, int to) {
+    return atomic_compare_exchange_strong(&box->state, &from, to);
+}
+
+/* What every thread of a job does: its own share of the tasks, and then what is left of the others' in turn. */
+static void do_tasks(mailbox *self) {
     const kiln_thread thread = {NULL, self->scratch};
-    kiln_worker *workers = self->pool->workers;
-    const ptrdiff_t threads = self->helpers + 1, own = self - workers;
+    mailbox *const boxes = self->workers->mailboxes;
+    const int threads = size_of_set(self->team);
     /* With one task each there is nothing to balance: only the caller looks at other shares, to cover for absentees. */
-    const ptrdiff_t shares = own && self->count == threads ? 1 : threads;
-    for (ptrdiff_t i = 0; i < shares; i++) {
-        const ptrdiff_t owner = (own + i) % threads, end = kiln_share(self->count, threads, owner).end;
-        atomic_ptrdiff_t *next = &workers[owner].next;
+    const int shares = self->place && self->count == threads ? 1 : threads;
+    for (int i = 0, number = self->place ? (int)(self - boxes) : 0; i < shares; i++) {
+        const ptrdiff_t end = kiln_share(self->count, threads, (self->place + i) % threads).end;
+        atomic_ptrdiff_t *next = number ? &boxes[number].next : &self->caller->next;
         while (atomic_load_explicit(next, memory_order_relaxed) < end) {
             const ptrdiff_t index = atomic_fetch_add_explicit(next, 1, memory_order_relaxed);
             if (index < end) self->task(&thread, self->job, index);
         }
+        const thread_set later = self->team >> number >> 1;
+        number = later ? number + 1 + first_in_set(later) : 0;
     }
 }
 
-static void sleep_until_posted(kiln_worker *self) {
-    kiln_pool *pool = self->pool;
-    pthread_mutex_lock(&pool->lock);
-    atomic_store(&self->asleep, true);
-    while (atomic_load(&self->asleep) && atomic_load(&self->state) == MAILBOX_IDLE)
-        pthread_cond_wait(&pool->alarm, &pool->lock);
-    atomic_store(&self->asleep, false);
-    pthread_mutex_unlock(&pool->lock);
+/* The worker sets `asleep` and then reads `state`, and this does the reverse, so one side always sees the other. */
+static void post(mailbox *box, int state) {
+    atomic_store(&box->state, state);
+    if (atomic_load(&box->asleep) && atomic_exchange(&box->asleep, false)) kiln_bell_ring(&box->bell);
 }
 
-static void *serve_mailbox(void *mailbox) {
-    kiln_worker *self = mailbox;
+static void *serve_mailbox(void *box) {
+    mailbox *self = box;
     for (long looks = 0;; looks++) {
         const int state = atomic_load_explicit(&self->state, memory_order_acquire);
         if (state == MAILBOX_CLOSED) return NULL;
@@ -68,70 +109,115 @@ static void *serve_mailbox(void *mailbox) {
         } else if (looks < LOOKS_BEFORE_SLEEPING) {
             wait_a_moment(looks);
         } else {
-            sleep_until_posted(self);
+            atomic_store(&self->asleep, true);
+            if (atomic_load(&self->state) == MAILBOX_IDLE) kiln_bell_wait(&self->bell);
+            atomic_store(&self->asleep, false);
             looks = 0;
         }
     }
 }
 
-/* A forked child has none of its parent's workers, and one of them may have held the lock. */
-static void forget_workers(kiln_pool *pool) {
-    pool->started = 1;
-    pool->process = getpid();
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->alarm, NULL);
-    for (int i = 0; i < pool->threads; i++) {
-        pool->workers[i].pool = pool;
-        atomic_init(&pool->workers[i].state, MAILBOX_IDLE);
-        atomic_init(&pool->workers[i].asleep, false);
+/* The life of the workers. */
+
+static bool start_worker(kiln_workers *workers, int number) {
+    mailbox *box = &workers->mailboxes[number];
+    box->workers = workers;
+    atomic_store(&box->state, MAILBOX_IDLE);
+    atomic_store(&box->asleep, false);
+    kiln_bell_open(&box->bell);
+    if (!kiln_start_thread(&box->handle, workers->serve, box)) return false;
+    atomic_fetch_or(&workers->started, (thread_set)1 << number);
+    return true;
+}
+
+static void stop_workers(kiln_workers *workers) {
+    for (thread_set rest = atomic_exchange(&workers->started, 0); rest; rest = without_first(rest)) {
+        mailbox *box = &workers->mailboxes[first_in_set(rest)];
+        post(box, MAILBOX_CLOSED);
+        kiln_join_thread(box->handle);
+        kiln_bell_close(&box->bell);
     }
+    atomic_store(&workers->hired, 0);
 }
 
-/* If the system has no more threads to give, the pool shrinks. Signals are left to the program's own threads. */
-static void start_workers(kiln_pool *pool) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pool->process = getpid();
-    for (; pool->started < pool->threads; pool->started++) {
-        kiln_worker *worker = &pool->workers[pool->started];
-        if (pthread_create(&worker->handle, NULL, serve_mailbox, worker)) break;
+/* A forked child has no thread but the one that forked. */
+static void forget_workers(void) {
+    kiln_workers *workers = &kiln_workers_1;
+    for (thread_set rest = atomic_exchange(&workers->started, 0); rest; rest = without_first(rest))
+        atomic_store(&workers->mailboxes[first_in_set(rest)].state, MAILBOX_IDLE);
+    atomic_store(&workers->hired, 0);
+    atomic_store(&workers->callers, 0);
+    kiln_unlock(&workers->lock);
+}
+
+KILN_API kiln_workers *kiln_own_workers(void) {
+    kiln_workers *workers = &kiln_workers_1;
+    kiln_lock(&workers->lock);
+    if (!workers->serve) {
+        kiln_after_fork(forget_workers);
+        workers->version = WORKERS_VERSION;
+        workers->serve = serve_mailbox;
     }
-    pool->threads = pool->started;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    kiln_unlock(&workers->lock);
+    return workers;
 }
 
-static void wake_workers(kiln_pool *pool, int threads) {
-    pthread_mutex_lock(&pool->lock);
-    for (int i = 1; i < threads; i++)
-        atomic_store(&pool->workers[i].asleep, false);
-    pthread_cond_broadcast(&pool->alarm);
-    pthread_mutex_unlock(&pool->lock);
-}
-
-static int usable_cpus(void) {
-#ifdef CPU_COUNT
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-    return (int)sysconf(_SC_NPROCESSORS_ONLN);
+static void count_pools(kiln_workers *workers, int change) {
+    kiln_lock(&workers->lock);
+    if ((workers->pools += change) == 0) stop_workers(workers);
+    kiln_unlock(&workers->lock);
 }
 
 KILN_API int kiln_pool_open(kiln_pool *pool, int threads) {
-    pool->threads = (int)kiln_most(1, kiln_least(threads > 0 ? threads : usable_cpus(), KILN_MAX_THREADS));
-    forget_workers(pool);
+    const int cpus = threads == 1 ? 1 : (int)kiln_least(kiln_most(threads, kiln_usable_cpus()), KILN_MAX_THREADS);
+    *pool = (kiln_pool){.threads = threads > 0 && threads < cpus ? threads : cpus, .cpus = cpus};
+    count_pools(pool->workers = kiln_own_workers(), 1);
     return pool->threads;
 }
 
-KILN_API void kiln_pool_close(kiln_pool *pool) {
-    if (pool->process != getpid()) forget_workers(pool);
-    for (int i = 1; i < pool->started; i++)
-        atomic_store(&pool->workers[i].state, MAILBOX_CLOSED);
-    wake_workers(pool, pool->started);
-    for (int i = 1; i < pool->started; i++)
-        pthread_join(pool->workers[i].handle, NULL);
-    pthread_cond_destroy(&pool->alarm);
-    pthread_mutex_destroy(&pool->lock);
+KILN_API void kiln_pool_close(kiln_pool *pool) { count_pools(pool->workers, -1); }
+
+KILN_API void kiln_pool_share(kiln_pool *pool, kiln_workers *workers) {
+    if (workers->version != WORKERS_VERSION) return;
+    count_pools(workers, 1);
+    count_pools(pool->workers, -1);
+    pool->workers = workers;
+}
+
+/* Calls. */
+
+KILN_API void kiln_pool_begin_call(kiln_pool *pool) {
+    atomic_fetch_add_explicit(&pool->workers->callers, 1, memory_order_relaxed);
+    if (!pool->cancellation) return;
+    atomic_store_explicit(&pool->cancellation->is_set, false, memory_order_relaxed);
+    pool->cancellation->caller = kiln_thread_id();
+    pool->cancellation->next_question = 0;
+}
+
+KILN_API void kiln_pool_end_call(kiln_pool *pool) {
+    atomic_fetch_sub_explicit(&pool->workers->callers, 1, memory_order_relaxed);
+}
+
+/* An answer may be slow, as when it waits for Python's lock. Questions then come less often, and cost at most 2%. */
+static void ask_if_due(kiln_cancellation *cancellation) {
+    const int64_t shortest_gap = 20000000, longest_gap = 250000000, now = kiln_nanoseconds(true);
+    if (!cancellation->next_question) cancellation->next_question = now + shortest_gap;
+    if (now < cancellation->next_question) return;
+    const long process = kiln_process_id();
+    const int64_t asked = kiln_nanoseconds(false);
+    /* If the answer forks, the child must not finish the call, since some of the work has stayed behind. */
+    if (cancellation->should_stop(cancellation->user) || kiln_process_id() != process)
+        atomic_store(&cancellation->is_set, true);
+    const int64_t answered = kiln_nanoseconds(false), gap = 50 * (answered - asked);
+    cancellation->next_question = answered + (gap < shortest_gap ? shortest_gap : gap > longest_gap ? longest_gap : gap);
+}
+
+KILN_API bool kiln_is_cancelled(const kiln_pool *pool) {
+    kiln_cancellation *cancellation = pool->cancellation;
+    if (!cancellation) return false;
+    if (atomic_load_explicit(&cancellation->is_set, memory_order_relaxed)) return true;
+    if (cancellation->should_stop && cancellation->caller == kiln_thread_id()) ask_if_due(cancellation);
+    return atomic_load_explicit(&cancellation->is_set, memory_order_relaxed);
 }
 
 KILN_API kiln_thread kiln_pool_enter(kiln_pool *pool, float *scratch, ptrdiff_t floats_each) {
@@ -139,54 +225,74 @@ KILN_API kiln_thread kiln_pool_enter(kiln_pool *pool, float *scratch, ptrdiff_t 
     return (kiln_thread){pool->threads > 1 ? pool : NULL, scratch};
 }
 
-static void post_job(const kiln_thread *thread, kiln_task *task, const void *job, ptrdiff_t count, int threads) {
-    kiln_pool *pool = thread->pool;
-    for (int i = 0; i < threads; i++) {
-        kiln_worker *worker = &pool->workers[i];
-        worker->helpers = threads - 1;
-        worker->count = count;
-        worker->task = task;
-        worker->job = job;
-        worker->scratch = thread->scratch ? thread->scratch + i * pool->scratch_floats : NULL;
-        atomic_store_explicit(&worker->next, kiln_share(count, threads, i).begin, memory_order_relaxed);
-    }
-    bool any_asleep = false;
-    for (int i = 1; i < threads; i++) {
-        /* The worker sets `asleep` and then reads `state`, so one side always sees the other. */
-        atomic_store(&pool->workers[i].state, MAILBOX_POSTED);
-        any_asleep |= atomic_load(&pool->workers[i].asleep);
-    }
-    if (any_asleep && pool->process == getpid()) wake_workers(pool, threads);
+/* Jobs. */
+
+/* The lowest numbers go first, so a lone caller gets the same workers each time, with their caches. */
+static thread_set hire_workers(const kiln_pool *pool, int wanted) {
+    kiln_workers *workers = pool->workers;
+    const int callers = (int)kiln_most(1, atomic_load_explicit(&workers->callers, memory_order_relaxed));
+    thread_set hired = atomic_load_explicit(&workers->hired, memory_order_relaxed), chosen;
+    do {
+        thread_set free = ~hired & ~(thread_set)1;
+        chosen = 0;
+        for (ptrdiff_t left = kiln_least(wanted, pool->cpus - callers - size_of_set(hired)); left > 0; left--) {
+            chosen |= free ^ without_first(free);
+            free = without_first(free);
+        }
+    } while (chosen && !atomic_compare_exchange_weak(&workers->hired, &hired, hired | chosen));
+    /* A worker that the system refuses to start stays hired, so that nobody tries again. */
+    for (thread_set rest = chosen & ~atomic_load(&workers->started); rest; rest = without_first(rest))
+        if (!start_worker(workers, first_in_set(rest))) chosen ^= rest ^ without_first(rest);
+    return chosen;
 }
 
-/* Takes the job back from workers that have not begun, and waits for the rest. Says whether all had come. */
-static bool collect_job(kiln_pool *pool, int threads) {
-    bool all_came = true;
-    for (int i = 1; i < threads; i++) {
-        kiln_worker *worker = &pool->workers[i];
+/* Takes the job back from workers that have not begun, and waits for the rest. */
+static void collect_job(const kiln_pool *pool, thread_set helpers) {
+    for (thread_set rest = helpers; rest; rest = without_first(rest)) {
+        mailbox *box = &pool->workers->mailboxes[first_in_set(rest)];
         int state;
-        for (long looks = 0; (state = atomic_load(&worker->state)) != MAILBOX_IDLE; looks++) {
-            if (state == MAILBOX_POSTED && move_mailbox(worker, MAILBOX_POSTED, MAILBOX_IDLE))
-                all_came = false;
-            else
-                wait_a_moment(looks);
+        for (long looks = 0; (state = atomic_load(&box->state)) != MAILBOX_IDLE; looks++) {
+            if (state == MAILBOX_POSTED && move_mailbox(box, MAILBOX_POSTED, MAILBOX_IDLE)) break;
+            if (looks >= LOOKS_BEFORE_SLEEPING) kiln_is_cancelled(pool); /* The worker may be in an endless loop. */
+            wait_a_moment(looks);
         }
     }
-    return all_came;
+    atomic_fetch_and(&pool->workers->hired, ~helpers);
+}
+
+static void run_with_helpers(const kiln_thread *thread, thread_set helpers, kiln_task *task, const void *job,
+                             ptrdiff_t count) {
+    const kiln_pool *pool = thread->pool;
+    const thread_set team = helpers | 1;
+    const int threads = size_of_set(team);
+    mailbox own, *const boxes = pool->workers->mailboxes;
+    own.workers = pool->workers;
+    int place = 0;
+    for (thread_set rest = team; rest; rest = without_first(rest), place++) {
+        mailbox *box = place ? &boxes[first_in_set(rest)] : &own;
+        box->place = (uint8_t)place;
+        box->count = count;
+        box->task = task;
+        box->job = job;
+        box->scratch = thread->scratch ? thread->scratch + place * pool->scratch_floats : NULL;
+        box->team = team;
+        box->caller = &own;
+        atomic_store_explicit(&box->next, kiln_share(count, threads, place).begin, memory_order_relaxed);
+    }
+    for (thread_set rest = helpers; rest; rest = without_first(rest))
+        post(&boxes[first_in_set(rest)], MAILBOX_POSTED);
+    do_tasks(&own);
+    collect_job(pool, helpers);
 }
 
 KILN_API void kiln_run(const kiln_thread *thread, kiln_task *task, const void *job, ptrdiff_t count) {
-    kiln_pool *pool = thread->pool;
-    if (!pool || count < 2) {
+    const kiln_pool *pool = thread->pool;
+    const thread_set helpers = pool && count > 1 ? hire_workers(pool, (int)kiln_least(pool->threads, count) - 1) : 0;
+    if (helpers)
+        run_with_helpers(thread, helpers, task, job, count);
+    else
         for (ptrdiff_t index = 0; index < count; index++)
             task(&(kiln_thread){NULL, thread->scratch}, job, index);
-        return;
-    }
-    if (pool->started < pool->threads) start_workers(pool);
-    const int threads = (int)kiln_least(pool->threads, count);
-    post_job(thread, task, job, count, threads);
-    do_tasks(&pool->workers[0]);
-    if (!collect_job(pool, threads) && pool->process != getpid()) forget_workers(pool);
 }
 
 typedef struct {

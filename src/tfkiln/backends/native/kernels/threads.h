@@ -1,21 +1,37 @@
-/* A small thread pool.
+/* Threads, and the means to stop a call.
  *
- * The caller of kiln_run works too, and never waits for a worker that has not begun. So a worker that is asleep,
- * preempted, or lost in a fork costs speed and nothing else.
+ * A process has one set of workers, which all models and all calls share. A model's pool hires some of them for each
+ * job, as far as they and the CPUs are free, so a job may get fewer threads than it asks for. The caller of kiln_run
+ * works too, and never waits for a worker that has not begun.
  */
 #ifndef KILN_THREADS_H
 #define KILN_THREADS_H
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 #include "common.h"
 
-#ifndef KILN_MAX_THREADS
-#define KILN_MAX_THREADS 64
-#endif
+enum { KILN_MAX_THREADS = 64 };
 
-typedef struct kiln_pool kiln_pool;
+typedef struct kiln_workers kiln_workers;
+
+/* A flag that asks a call to stop. Code on any of the call's threads sees it at its next poll. */
+typedef struct {
+    atomic_bool is_set;
+    bool (*should_stop)(void *user); /* Asked now and then during a long call, on the calling thread. Or NULL. */
+    void *user;
+    uintptr_t caller;
+    int64_t next_question; /* When to ask, or 0 before the call's first poll. */
+} kiln_cancellation;
+
+/* One model's use of the workers. One thread at a time may use a pool. */
+typedef struct {
+    int threads; /* That work is divided for, counting the caller. So results do not depend on how many are free. */
+    int cpus;    /* Workers are hired only while fewer threads than this are busy in the process. */
+    ptrdiff_t scratch_floats;
+    kiln_workers *workers;
+    kiln_cancellation *cancellation; /* Or NULL. */
+} kiln_pool;
 
 /* What a kernel may use. A task gets one without a pool, so kernels called from tasks run where they are called. */
 typedef struct {
@@ -26,35 +42,27 @@ typedef struct {
 typedef void kiln_task(const kiln_thread *thread, const void *job, ptrdiff_t index);
 typedef void kiln_range_task(const kiln_thread *thread, const void *job, ptrdiff_t begin, ptrdiff_t end);
 
-/* One thread's mailbox. All that a job needs is in the first cache line, so posting it moves one line. */
-typedef struct {
-    _Alignas(2 * KILN_CACHE_LINE) atomic_int state;
-    atomic_bool asleep;
-    int helpers; /* How many other threads share the job. */
-    atomic_ptrdiff_t next;
-    ptrdiff_t count; /* Of tasks in the whole job. */
-    kiln_task *task;
-    const void *job;
-    float *scratch;
-    _Alignas(KILN_CACHE_LINE) kiln_pool *pool;
-    pthread_t handle;
-} kiln_worker;
-
-/* Private to threads.c, and declared here so that its owner can place it. It must not move once opened. */
-struct kiln_pool {
-    kiln_worker workers[KILN_MAX_THREADS]; /* The first stands for the caller. */
-    int threads, started;
-    long process; /* The one in which the workers live. */
-    ptrdiff_t scratch_floats;
-    pthread_mutex_t lock;
-    pthread_cond_t alarm;
-};
+/* Those of this program or shared library. They start when there is first work for them, and end with the last pool. */
+KILN_API kiln_workers *kiln_own_workers(void);
 
 /* Prepares a pool of `threads` threads, counting the caller, or if that is 0, one for each CPU that the process may
- * use. Returns how many it settled on. Workers start when there is first work for them. One thread at a time may use a
- * pool. */
+ * use. Returns how many it settled on. */
 KILN_API int kiln_pool_open(kiln_pool *pool, int threads);
 KILN_API void kiln_pool_close(kiln_pool *pool);
+
+/* Has the pool hire another library's workers from now on, unless they are of another version. */
+KILN_API void kiln_pool_share(kiln_pool *pool, kiln_workers *workers);
+
+/* These go around each call. In between, the caller counts as a busy thread. */
+KILN_API void kiln_pool_begin_call(kiln_pool *pool);
+KILN_API void kiln_pool_end_call(kiln_pool *pool);
+
+/* Says whether the call should stop, and asks `should_stop` if that is due. It takes a few nanoseconds. */
+KILN_API bool kiln_is_cancelled(const kiln_pool *pool);
+
+/* For what is held briefly and seldom. Zero is unlocked. */
+KILN_API void kiln_lock(atomic_bool *lock);
+KILN_INLINE void kiln_unlock(atomic_bool *lock) { atomic_store_explicit(lock, false, memory_order_release); }
 
 /* The caller's handle. `scratch` has `floats_each` floats, a multiple of 16, for each of the pool's threads. */
 KILN_API kiln_thread kiln_pool_enter(kiln_pool *pool, float *scratch, ptrdiff_t floats_each);

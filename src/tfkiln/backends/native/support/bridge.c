@@ -34,6 +34,10 @@ PyObject *PyTuple_New(ptrdiff_t), *PyTuple_GetItem(PyObject *, ptrdiff_t), *PyLo
 PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyErr_NoMemory(void);
 PyObject *PyUnicode_DecodeUTF8(const char *, ptrdiff_t, const char *);
 PyObject *PyCapsule_New(void *, const char *, void (*)(PyObject *));
+PyObject *PyObject_CallFunction(PyObject *, const char *, ...);
+int PyGILState_Ensure(void);
+void PyGILState_Release(int), PyErr_Fetch(PyObject **, PyObject **, PyObject **);
+void PyErr_Restore(PyObject *, PyObject *, PyObject *);
 PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);
 
 /* Mirrored in executable.py, which fills it in. */
@@ -45,34 +49,83 @@ typedef struct {
     const bool *batched;       /* For each input, if there is a `least_rows`. */
     int inputs, outputs, dimensions, slots, threads;
     int least_rows; /* In a part of the batch that one thread runs by itself. 0 if the batch may not be parted. */
+    kiln_workers *workers;
     PyObject *dtypes, *empty, *make_dense, *error;
+    PyObject *check; /* Raises if the call should stop. */
 } kiln_program;
+
+typedef struct {
+    PyObject *type, *value, *traceback;
+} exception;
 
 /* Calls that overlap each get an instance of their own. */
 typedef struct instance {
     kiln_context context;
+    const kiln_program *program;
+    exception raised; /* By Python code that the present call has run. */
+    uint64_t last_used;
     struct instance *next;
     struct instance *parts[KILN_MAX_THREADS]; /* For parts of a batch, each on one of this instance's threads. */
     kiln_slot slots[];
 } instance;
 
+/* Guarded by the interpreter's lock. */
 typedef struct {
     kiln_program program;
     PyObject *owner; /* Keeps alive all that `program` points to. */
-    instance *idle;  /* Guarded by the interpreter's lock. */
+    instance *idle;  /* The last used comes first. */
+    uint64_t calls;
 } binding;
 
-static instance *new_instance(const kiln_program *program, int threads) {
+/* An instance goes, with its memory, once so many calls have done without it. */
+enum { CALLS_TO_RETIRE = 32 };
+
+/* Takes over what a Python function returned. If it raised, the exception is kept for when the call has unwound. */
+static bool succeeded(instance *self, PyObject *returned) {
+    if (!returned && !self->raised.type) PyErr_Fetch(&self->raised.type, &self->raised.value, &self->raised.traceback);
+    PyErr_Clear();
+    Py_DecRef(returned);
+    return returned != NULL;
+}
+
+/* Running any Python function on the main thread also runs the handlers of pending signals, such as Ctrl-C's. */
+static bool should_stop(void *user) {
+    instance *self = user;
+    const int state = PyGILState_Ensure();
+    const bool may_go_on = succeeded(self, PyObject_CallFunctionObjArgs(self->program->check, NULL));
+    PyGILState_Release(state);
+    return !may_go_on;
+}
+
+/* `session` is the address of a Python function. */
+static bool call_host(void *user, int64_t session, int64_t number, int64_t *words) {
+    const int state = PyGILState_Ensure();
+    PyObject *answer = (PyObject *)(intptr_t)session;
+    const bool answered = succeeded(user, PyObject_CallFunction(answer, "nn", (ptrdiff_t)number, (ptrdiff_t)words));
+    PyGILState_Release(state);
+    return answered;
+}
+
+/* A part of a batch is cancelled with the `whole`, which is NULL for any other instance. */
+static instance *new_instance(const kiln_program *program, instance *whole) {
     instance *made;
     const size_t bytes = sizeof(instance) + program->slots * sizeof(kiln_slot);
     if (posix_memalign((void **)&made, _Alignof(instance), bytes)) return NULL;
     kiln_context *context = &((instance *)memset(made, 0, bytes))->context;
+    made->program = program;
     context->allocator = kiln_heap();
+    context->may_shrink = true;
     context->slots = made->slots;
     context->slot_count = program->slots;
     context->constants = program->constants;
     context->seconds = program->seconds;
-    kiln_open(context, threads, NULL, 0);
+    context->call_host = call_host;
+    context->cancellation.should_stop = should_stop;
+    context->cancellation.user = whole ? whole : made;
+    kiln_open(context, whole ? 1 : program->threads, NULL, 0);
+    kiln_pool_share(&context->pool, program->workers);
+    if (whole) context->pool.cancellation = &whole->context.cancellation;
+    kiln_tidy(context);
     return made;
 }
 
@@ -83,11 +136,31 @@ static void free_instance(instance *self) {
     free(self);
 }
 
+/* Frees the idle instances that have not been used since call number `since`. */
+static void retire_instances(binding *self, uint64_t since) {
+    instance **link = &self->idle;
+    while (*link && (*link)->last_used >= since)
+        link = &(*link)->next;
+    for (instance *retired; (retired = *link); free_instance(retired))
+        *link = retired->next;
+}
+
 static instance *take_instance(binding *self) {
     instance *taken = self->idle;
-    if (!taken) return new_instance(&self->program, self->program.threads);
+    if (!taken) return new_instance(&self->program, NULL);
     self->idle = taken->next;
     return taken;
+}
+
+/* The outputs have been copied, so what an unusually large call took goes back at once. */
+static void put_instance_back(binding *self, instance *used) {
+    kiln_tidy(&used->context);
+    for (int i = 0; i < KILN_MAX_THREADS && used->parts[i]; i++)
+        kiln_tidy(&used->parts[i]->context);
+    used->last_used = ++self->calls;
+    used->next = self->idle;
+    self->idle = used;
+    if (self->calls % CALLS_TO_RETIRE == 0) retire_instances(self, self->calls - CALLS_TO_RETIRE);
 }
 
 /* One run of the function. Its tensors are the inputs, then the outputs. */
@@ -160,9 +233,14 @@ static PyObject *copy_outputs(const kiln_program *program, const part *parts, in
     return arrays;
 }
 
-static PyObject *raise_failure(const kiln_program *program, const char *message) {
+static PyObject *raise_failure(instance *self, const char *message) {
+    if (self->raised.type) {
+        PyErr_Restore(self->raised.type, self->raised.value, self->raised.traceback);
+        self->raised = (exception){0};
+        return NULL;
+    }
     PyObject *text = PyUnicode_DecodeUTF8(message, strlen(message), "replace");
-    if (text) PyErr_SetObject(program->error, text);
+    if (text) PyErr_SetObject(self->program->error, text);
     Py_DecRef(text);
     return NULL;
 }
@@ -182,7 +260,7 @@ static int count_parts(const kiln_program *program, instance *whole, const Py_bu
     const ptrdiff_t rows = batch_rows(program, views);
     if (rows < threads * program->least_rows || kiln_round_up(rows, threads) > rows + rows / 5) return 1;
     for (int i = 0; i < threads; i++)
-        if (!whole->parts[i] && !(whole->parts[i] = new_instance(program, 1))) return 1;
+        if (!whole->parts[i] && !(whole->parts[i] = new_instance(program, whole))) return 1;
     return threads;
 }
 
@@ -219,11 +297,14 @@ static PyObject *run_in_parts(const kiln_program *program, instance *whole, cons
         describe_part(&parts[i], views, i, count, dimensions[i]);
     }
     void *interpreter = PyEval_SaveThread();
+    kiln_pool_begin_call(&whole->context.pool);
     kiln_run(&(kiln_thread){&whole->context.pool, NULL}, run_part, parts, count);
+    kiln_pool_end_call(&whole->context.pool);
     PyEval_RestoreThread(interpreter);
+    if (whole->raised.type || whole->context.cancellation.is_set) return raise_failure(whole, "the call was cancelled");
     for (int i = 0; i < count; i++)
         if (parts[i].status)
-            return count > 1 ? run_in_parts(program, whole, views, 1) : raise_failure(program, whole->context.message);
+            return count > 1 ? run_in_parts(program, whole, views, 1) : raise_failure(whole, whole->context.message);
     return copy_outputs(program, parts, count);
 }
 
@@ -231,8 +312,7 @@ static PyObject *run(binding *self, const Py_buffer *views) {
     instance *mine = take_instance(self);
     if (!mine) return PyErr_NoMemory();
     PyObject *result = run_in_parts(&self->program, mine, views, count_parts(&self->program, mine, views));
-    mine->next = self->idle;
-    self->idle = mine;
+    put_instance_back(self, mine);
     return result;
 }
 
@@ -254,13 +334,12 @@ static PyObject *call(PyObject *capsule, PyObject *const *arrays, ptrdiff_t coun
 
 static void unbind(PyObject *capsule) {
     binding *self = PyCapsule_GetPointer(capsule, NULL);
-    for (instance *next; self->idle; self->idle = next) {
-        next = self->idle->next;
-        free_instance(self->idle);
-    }
+    retire_instances(self, UINT64_MAX);
     Py_DecRef(self->owner);
     free(self);
 }
+
+void *kiln_bridge_workers(void) { return kiln_own_workers(); }
 
 PyObject *kiln_bind(const kiln_program *program, PyObject *owner) {
     static PyMethodDef definition = {"native_function", call, METH_FASTCALL, NULL};
@@ -270,7 +349,7 @@ PyObject *kiln_bind(const kiln_program *program, PyObject *owner) {
         free(self);
         return PyErr_NoMemory();
     }
-    *self = (binding){*program, owner, NULL};
+    *self = (binding){*program, owner, NULL, 0};
     Py_IncRef(owner);
     PyObject *function = PyCFunction_NewEx(&definition, capsule, NULL);
     Py_DecRef(capsule);

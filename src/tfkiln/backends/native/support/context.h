@@ -4,7 +4,7 @@
 
 #include "threads.h"
 
-typedef enum { KILN_OK, KILN_BAD_ARGUMENT, KILN_CHECK_FAILED, KILN_OUT_OF_MEMORY } kiln_status;
+typedef enum { KILN_OK, KILN_BAD_ARGUMENT, KILN_CHECK_FAILED, KILN_OUT_OF_MEMORY, KILN_CANCELLED } kiln_status;
 
 #define KILN_TRY(call)                                                                                                 \
     do {                                                                                                               \
@@ -22,7 +22,8 @@ typedef struct {
 typedef struct {
     _Alignas(KILN_CACHE_LINE) void *data; /* Loops that run side by side each exchange their own slots. */
     int64_t capacity;
-    void *block; /* What to release, if the slot has outgrown the arena. */
+    void *block;    /* What to release, if the slot has outgrown the arena. */
+    int64_t needed; /* The most that the present call has asked of it. */
 } kiln_slot;
 
 typedef struct {
@@ -33,19 +34,27 @@ typedef struct {
 
 enum { KILN_SCRATCH_SLOT = 0, KILN_MESSAGE_BYTES = 1024 };
 
-/* Slots lie side by side in one arena. One that turns out too small moves to a block of its own, and the next call
- * begins by making an arena that holds them all again. So calls of sizes that have been seen allocate nothing. */
+/* A call back to the program, for an op that only it can run. Says whether that succeeded. */
+typedef bool kiln_host_function(void *user, int64_t session, int64_t number, int64_t *words);
+
+/* Slots lie side by side in one arena. One that turns out too small moves to a block of its own, and before the next
+ * call an arena is made that holds them all again. So calls of sizes that have been seen allocate nothing. */
 typedef struct {
-    kiln_pool pool;
-    kiln_allocator allocator;
     kiln_slot arena;
     int64_t arena_used;
     bool scattered;
+    bool may_shrink;     /* Whether a large arena is released once calls have become much smaller. */
+    int64_t most_needed; /* By one call, since the arena last shrank. */
+    int small_calls;     /* In a row. */
+    kiln_allocator allocator;
     kiln_slot *slots;
     int slot_count;
+    kiln_pool pool;
+    kiln_cancellation cancellation;
+    kiln_host_function *call_host; /* It gets the cancellation's `user`. */
     const void *const *constants;
-    double *seconds;      /* For each step, if the code was generated to time them. */
-    pthread_mutex_t lock; /* Loops that run side by side may both grow a slot, or both fail. */
+    double *seconds;  /* For each step, if the code was generated to time them. */
+    atomic_bool lock; /* Loops that run side by side may both grow a slot, or both fail. */
     char message[KILN_MESSAGE_BYTES];
 } kiln_context;
 
@@ -68,11 +77,18 @@ KILN_INLINE void *kiln_aligned(void *memory, size_t alignment) {
 KILN_API void kiln_open(kiln_context *context, int threads, void *memory, size_t bytes);
 KILN_API void kiln_close(kiln_context *context);
 
-/* Starts a call, which ends the life of the previous one's outputs. Each thread gets `scratch_floats`. */
+/* Goes between calls, and ends the life of the last one's outputs. It puts the slots back in one arena, or releases a
+ * large arena that calls no longer need. */
+KILN_API void kiln_tidy(kiln_context *context);
+
+/* Starts a routine. Each thread gets `scratch_floats`. */
 KILN_API kiln_status kiln_begin(kiln_context *context, int64_t scratch_floats, kiln_thread *thread);
 
 /* Makes a slot hold at least `bytes`, of which the first `kept` stay as they are. */
 KILN_API kiln_status kiln_reserve(kiln_context *context, int slot, int64_t bytes, int64_t kept);
+
+/* Fails if the call has been cancelled. Loops poll, and so does reserving a large buffer, which much work follows. */
+KILN_API kiln_status kiln_poll(kiln_context *context);
 
 KILN_INLINE void kiln_swap(kiln_slot *a, kiln_slot *b) {
     void *const data = a->data, *const block = a->block;

@@ -3,7 +3,7 @@
 #include "sizes.h"
 
 /* What the compiler counts on when it sizes a workspace. */
-_Static_assert(sizeof(kiln_instance) + _Alignof(kiln_instance) <= 16384, "the instance has outgrown its share");
+_Static_assert(sizeof(kiln_instance) + _Alignof(kiln_instance) <= 2048, "the instance has outgrown its share");
 _Static_assert(sizeof(kiln_slot) == KILN_CACHE_LINE, "a slot has outgrown its share");
 _Static_assert(sizeof(kiln_variable) <= 192 + 16 * KILN_MOST_AXES, "a variable has outgrown its share");
 
@@ -29,7 +29,7 @@ static kiln_instance *lay_out_instance(const kiln_blueprint *blueprint, void *me
     char *values = (char *)(variables + blueprint->variables);
     memset(instance, 0, values - (char *)instance);
     for (int i = 0; i < blueprint->variables; values += blueprint->declarations[i++].capacity)
-        variables[i].memory = (kiln_slot){values, blueprint->declarations[i].capacity, NULL};
+        variables[i].memory = (kiln_slot){values, blueprint->declarations[i].capacity, NULL, 0};
     instance->blueprint = blueprint;
     instance->variables = variables;
     instance->context.slots = slots;
@@ -63,7 +63,9 @@ KILN_API kiln_status kiln_create(const kiln_blueprint *blueprint, kiln_settings 
     kiln_instance *instance = lay_out_instance(blueprint, taken ? settings.workspace : block);
     instance->block = block;
     instance->seed = settings.seed;
+    instance->routines = settings.routines;
     instance->context.allocator = allocator;
+    instance->context.may_shrink = !settings.allocator.allocate;
     void *rest = taken ? (char *)settings.workspace + taken : settings.workspace;
     kiln_open(&instance->context, settings.threads, rest, settings.workspace_bytes - taken);
     const bool fits = !blueprint->capacities || fix_capacities(&instance->context, blueprint->capacities);
@@ -154,7 +156,11 @@ KILN_API kiln_status kiln_call(kiln_instance *instance, const kiln_signature *si
     for (int i = 0; i < signature->writes; i++)
         writes[i].shape = instance->variables[signature->written[i]].next_shape;
 
-    KILN_TRY(signature->routine(context, given, made));
+    kiln_tidy(context);
+    kiln_pool_begin_call(&context->pool);
+    const kiln_status status = instance->routines[signature->routine](context, given, made);
+    kiln_pool_end_call(&context->pool);
+    KILN_TRY(status);
 
     for (int i = 0; i < signature->writes; i++)
         KILN_TRY(make_room_in_variable(instance, signature->written[i]));

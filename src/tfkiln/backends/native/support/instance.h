@@ -22,7 +22,7 @@ typedef struct {
 /* The routine takes the inputs, the variables that it reads, and a seed. It gives the outputs, and then new values for
  * the variables that it writes. */
 typedef struct {
-    kiln_routine *routine;
+    int routine; /* Its place among the routines. */
     int inputs, reads, outputs, writes;
     const int *input_ranks, *read, *written;
 } kiln_signature;
@@ -38,12 +38,14 @@ typedef struct {
 typedef struct {
     kiln_context context;
     const kiln_blueprint *blueprint;
+    kiln_routine *const *routines;
     kiln_variable *variables;
     void *block; /* What to release, unless the instance is in the caller's workspace. */
     uint64_t seed, calls;
 } kiln_instance;
 
 typedef struct {
+    kiln_routine *const *routines; /* As compiled for this processor. */
     int threads;
     uint64_t seed;
     void *workspace;
