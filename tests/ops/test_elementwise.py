@@ -186,6 +186,15 @@ def test_a_zero_gradient_stays_zero_on_an_infinite_slope():
     agrees(function, np.float32([0, 4]), np.float32([0, 3]), shapes=STATIC)
 
 
+def test_complex_functions_far_from_one():
+    def function(z, scale):
+        small = tf.stop_gradient(z / scale)
+        return tf.math.log1p(small) * scale, tf.asinh(small) * scale, tf.asinh(tf.stop_gradient(z * scale))
+
+    z = np.complex64([1 + 2j, -3 + 0.5j])
+    agrees(function, z, np.complex64(1e25), shapes=["static"], known_failures=litert_limits.NO_COMPLEX)
+
+
 def test_complex_functions_on_their_branch_cuts():
     def function(x, y):
         return each("Asin Acos Asinh Tan", tf.complex(x, y))

@@ -69,6 +69,14 @@ def _power(x: Array, y: Array) -> Any:
     return np.power(x, np.maximum(y, 0) if x.dtype.kind == "i" else y)
 
 
+def _log1p(z: Array) -> Any:
+    """NumPy's adds the 1 first for a complex number, which loses a small real part."""
+    if z.dtype.kind != "c":
+        return np.log1p(z)
+    x, y = z.real, z.imag
+    return np.where(abs(z) < 0.5, np.log1p(x * (2 + x) + y * y) / 2 + 1j * np.arctan2(y, 1 + x), np.log1p(z))
+
+
 def _logistic(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
@@ -104,7 +112,7 @@ define_elementwise("rsqrt", lambda x: 1 / np.sqrt(x))
 define_elementwise("exp", np.exp)
 define_elementwise("expm1", np.expm1)
 define_elementwise("log", np.log)
-define_elementwise("log1p", np.log1p)
+define_elementwise("log1p", _log1p)
 define_elementwise("sin", np.sin)
 define_elementwise("cos", np.cos)
 define_elementwise("tanh", np.tanh)

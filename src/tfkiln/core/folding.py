@@ -110,7 +110,7 @@ class Entries:
             return None if moved is None else objects(moved, type.shape)
         dtype = operands[-1].type.dtype
         if definition.elementwise:
-            groups = zip(*(np.broadcast_to(array, type.shape).flat for array in entries), strict=True)
+            groups = zip(*(array.flat for array in np.broadcast_arrays(*entries)), strict=True)
             results = [self._elementwise(definition, group, attrs, dtype, type.dtype) for group in groups]
             return objects(results, type.shape)
         (items,) = entries

@@ -82,8 +82,9 @@ class Streams:
             ]
 
         initial = [waiting, values, *self.state]
-        _, values, *self.state = while_loop(waiting.builder, lambda waiting, *_: reduce(waiting, "any"), step, initial)
-        return values
+        final: list[Tensor] = while_loop(waiting.builder, lambda waiting, *_: reduce(waiting, "any"), step, initial)
+        self.state = final[2:]
+        return final[1]
 
 
 def _expand_gamma(b: Builder, key: Tensor, low: Tensor, high: Tensor, alphas: Tensor, precision: DType) -> Tensor:

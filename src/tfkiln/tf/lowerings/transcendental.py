@@ -64,7 +64,7 @@ def _complex_asinh(z: Tensor) -> Tensor:
 
     w = mirrored(z)
     is_moderate = abs(w) < _SQUARE_SWAMPS_ONE
-    return mirrored(core.select(is_moderate, core.log(w + core.sqrt(w * w + 1)), core.log(w) + _LOG_2))
+    return mirrored(core.select(is_moderate, core.log1p(w + w * w / (1 + core.sqrt(w * w + 1))), core.log(w) + _LOG_2))
 
 
 def _complex_asin(z: Tensor) -> Tensor:
