@@ -151,6 +151,6 @@ def load_library(folder: str | Path) -> "Library":
 
 def opt(text: str, flags: Sequence[str]) -> str:
     """Run passes, named as `tf-opt` names them, on MLIR text."""
-    from tfkiln import tf_opt
+    from tfkiln import opt_tool
 
-    return tf_opt.run(text, list(flags))
+    return opt_tool.run(text, list(flags))

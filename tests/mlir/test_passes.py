@@ -5,8 +5,8 @@ from support.paths import ROOT
 from support.programs import assert_same_results, run_text
 
 import tfkiln
-from tfkiln.tf_opt.manual import manual
-from tfkiln.tf_opt.registry import FLAGS
+from tfkiln.opt_tool.manual import manual
+from tfkiln.tf_opt import FLAGS
 
 EXAMPLES = ROOT / "docs" / "examples" / "passes"
 # These change how the function is called, or leave what can run here. test_flags.py runs each in its own way.
@@ -34,4 +34,4 @@ def test_the_example_changes_and_gives_the_same_results(name, tmp_path):
 
 def test_the_manual_is_up_to_date():
     written = (ROOT / "docs" / "passes.md").read_text()
-    assert written == manual(EXAMPLES), "run: python -m tfkiln.tf_opt.manual docs/examples/passes > docs/passes.md"
+    assert written == manual(EXAMPLES), "run: python -m tfkiln.opt_tool.manual docs/examples/passes > docs/passes.md"

@@ -17,7 +17,7 @@ from tfkiln.ir import OPEN, Function, Module, Signature, TensorType, Value
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.specs import PURE, register_spec
 from tfkiln.passes.legalise import legalise
-from tfkiln.passes.optimise import clean_up, optimise_loops
+from tfkiln.passes.optimise import CLEAN_UP, LOOP_OPTIMISATIONS, lift_projections
 from tfkiln.passes.simplify.dead_code import remove_dead_code, remove_dead_functions
 from tfkiln.rewrite.rebuild import start_rebuilding
 
@@ -49,7 +49,7 @@ def differentiate(
     close_regions(source)
     legalise(source, lambda op: op.name in RULES)
     # A lifted projection holds a row for every iteration, which would defeat checkpointing.
-    _simplify(source, lift_projections=checkpoint_within is None)
+    _simplify(source, lifts_projections=checkpoint_within is None)
     if checkpoint_within is not None:
         checkpoint_loops(source, Bounds(source, entry.inputs, checkpoint_within))
     arguments = dict(zip((*entry.inputs, *entry.reads), source.arguments, strict=True))
@@ -75,13 +75,15 @@ def _gradient_name(name: str, outputs: Sequence[str]) -> str:
     return PREFIX + PREFIX + name if PREFIX + name in outputs else PREFIX + name
 
 
-def _simplify(function: Function, lift_projections: bool) -> None:
+def _simplify(function: Function, lifts_projections: bool) -> None:
     """A loop records less once its buffers have a fixed size and its invariants are hoisted."""
     for op in function.walk():
         if op.name in _PROTECTED and is_differentiable(op.result):
             op.name = _PROTECTED[op.name]
-    clean_up(function)
-    optimise_loops(function, lift_projections)
+    for run in (*CLEAN_UP, *LOOP_OPTIMISATIONS):
+        run(function)
+    if lifts_projections:
+        lift_projections(function)
     remove_dead_code(function)
     names = {protected: name for name, protected in _PROTECTED.items()}
     for op in function.walk():

@@ -199,7 +199,7 @@ def bench(
 @app.command(context_settings={"ignore_unknown_options": True})
 def opt(words: Annotated[list[str] | None, typer.Argument(metavar="[FILE.mlir] [-o FILE] [-PASS ...]")] = None) -> None:
     """Run passes on MLIR text, as tf-opt does. --list-passes names them."""
-    from tfkiln import tf_opt
+    from tfkiln import opt_tool
 
     # `-o` is read here, since an option parser would find it inside every single-dash flag that has an o.
     words, out = list(words or ()), None
@@ -211,7 +211,7 @@ def opt(words: Annotated[list[str] | None, typer.Argument(metavar="[FILE.mlir] [
     if extra:
         raise Error(f"opt reads one file, but was given {file} and {extra[0]}. Write an option's value after `=`.")
     data = b"" if "--list-passes" in flags else sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-    text = tf_opt.run(data.decode("utf-8-sig", "surrogateescape"), flags, "<stdin>" if file == "-" else file)
+    text = opt_tool.run(data.decode("utf-8-sig", "surrogateescape"), flags, "<stdin>" if file == "-" else file)
     if out is None:
         sys.stdout.write(text)
     else:

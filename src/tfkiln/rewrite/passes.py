@@ -1,4 +1,4 @@
-"""The pass manager. A pass is any function that edits a module; its docstring is its documentation."""
+"""The pass manager. A pass is any function that edits a module. Its name and docstring become a flag of `opt`."""
 
 import functools
 import gc
@@ -13,6 +13,7 @@ from tfkiln.ir.verifier import verify
 from tfkiln.locks import forks_held_off
 
 Pass: TypeAlias = Callable[[Module], object]
+FunctionPass: TypeAlias = Callable[[Function], object]
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Instruments:
     seconds: dict[str, float] = field(default_factory=dict)
 
 
-def on_each_function(transform: Callable[[Function], object]) -> Pass:
+def on_each_function(transform: FunctionPass) -> Pass:
     @functools.wraps(transform)
     def run(module: Module) -> None:
         for function in list(module.functions.values()):
@@ -34,11 +35,16 @@ def on_each_function(transform: Callable[[Function], object]) -> Pass:
     return run
 
 
+def function_of(run: Callable[..., object]) -> Callable[..., object]:
+    """The function that gives a pass its name and its documentation."""
+    return run.func if isinstance(run, functools.partial) else run
+
+
 def run_passes(module: Module, passes: Iterable[Pass], instruments: Instruments | None = None) -> None:
     instruments = instruments or Instruments()
     with collector_paused():
         for run in passes:
-            name, start = getattr(run, "func", run).__name__, time.perf_counter()
+            name, start = function_of(run).__name__, time.perf_counter()
             run(module)
             instruments.seconds[name] = instruments.seconds.get(name, 0) + time.perf_counter() - start
             if instruments.dump_to:

@@ -1,56 +1,11 @@
-"""The table of pass flags. A flag's options are its function's keyword parameters, and its docstring is its manual."""
+"""The table of the flags that imitate `tf-opt`."""
 
-import inspect
-import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
-from tfkiln.errors import Error, did_you_mean
+from tfkiln.rewrite.flags import Flag, Transform
 
-Transform: TypeAlias = Callable[..., str | None]
-"""Changes a module in place. One that leaves the dialects that we read gives text instead."""
 _F = TypeVar("_F", bound=Transform)
-_TRUTHS = {"": True, "true": True, "1": True, "false": False, "0": False}
-
-
-@dataclass(frozen=True)
-class Flag:
-    name: str
-    group: str
-    transform: Transform
-
-    @property
-    def manual(self) -> str:
-        return inspect.getdoc(self.transform) or ""
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        parameters = list(inspect.signature(self.transform).parameters.values())[1:]
-        return {parameter.name.replace("_", "-"): parameter.default for parameter in parameters}
-
-    def read_options(self, text: str) -> dict[str, Any]:
-        """From `a=1 b c=x,y`."""
-        try:
-            words = shlex.split(text)
-        except ValueError as error:
-            raise Error(f"the options of -{self.name} cannot be read: {error}.") from error
-        pairs = (word.partition("=") for word in words)
-        return {name.replace("-", "_"): self._value(name, value) for name, _, value in pairs}
-
-    def _value(self, name: str, text: str) -> Any:
-        if name not in self.defaults:
-            offer = f"Its options are: {', '.join(self.defaults)}." if self.defaults else "It takes none."
-            raise Error(f"-{self.name} has no option {name!r}. {offer}")
-        match self.defaults[name]:
-            case bool() if text.lower() in _TRUTHS:
-                return _TRUTHS[text.lower()]
-            case bool():
-                raise Error(f"the option {name} of -{self.name} is true or false, not {text!r}.")
-            case tuple():
-                return tuple(filter(None, text.strip("{}").split(",")))
-        return text
-
 
 FLAGS: dict[str, Flag] = {}
 
@@ -61,9 +16,3 @@ def flag(name: str, group: str) -> Callable[[_F], _F]:
         return transform
 
     return register
-
-
-def flag_named(name: str) -> Flag:
-    if name not in FLAGS:
-        raise Error(f"there is no pass or option -{name}.{did_you_mean(name, FLAGS)} --list-passes lists the passes.")
-    return FLAGS[name]

@@ -22,7 +22,7 @@ def write_mlir(module: Module, path: Path, stage: str = "core", strip_debug_info
         module = clone_module(module)
     module.attrs[VERSION_KEY] = VERSION
     encode_attributes(module)
-    _embed_assets(module)
+    embed_assets(module)
     with (
         staged(path, same_format([".mlir"], VERSION_KEY.encode())) as draft,
         draft.open("w", encoding="ascii", newline="\n") as file,
@@ -30,7 +30,7 @@ def write_mlir(module: Module, path: Path, stage: str = "core", strip_debug_info
         write_module(module, file.write, tensorflow_style(locations=not strip_debug_info))
 
 
-def _embed_assets(module: Module) -> None:
+def embed_assets(module: Module) -> None:
     moves = {path: Path("assets", name) for path, name in short_names(module).items()}
     files = module.attrs[GLOBALS] = Block()
     for source, target in moves.items():

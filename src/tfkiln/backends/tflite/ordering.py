@@ -13,7 +13,12 @@ def control_edges(operators: list[Op], is_ordered: bool) -> list[tuple[Op, Op]]:
     """A delegate reorders ops as it groups them. Effects and checks must keep their order, and so must every op of a
     function that was ordered to fit a memory budget.
     """
-    return list(pairwise(op for op in operators if is_ordered or op.kind in EFFECTS or any(map(_is_kept, op.results))))
+    return list(pairwise(op for op in operators if is_ordered or must_keep_its_place(op)))
+
+
+def must_keep_its_place(op: Op) -> bool:
+    """Whether `op` has an effect, or is computed only because it may fail."""
+    return op.kind in EFFECTS or any(map(_is_kept, op.results))
 
 
 def _is_kept(value: Value) -> bool:

@@ -41,12 +41,17 @@ def is_inherent(op: Op, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Style:
-    """`elide_above` leaves out the data of constants with more elements. `result_names` may name an op's results."""
+    """`elide_above` leaves out the data of constants with more elements. `result_names` may name an op's results.
+
+    `describe` is for ops whose attributes have no text. It may give lines of comment to print in their place, and it is
+    given the names of values.
+    """
 
     elide_above: int | None = None
     locations: bool = False
     is_property: Callable[[Op, str], bool] = is_inherent
     result_names: Callable[[Op], Sequence[str]] = lambda op: ()
+    describe: Callable[[Op, Callable[[Value], str]], Sequence[str]] = lambda op, name_of: ()
 
 
 def print_module(module: Module, *, elide_above: int | None = None, locations: bool = False) -> str:
@@ -152,6 +157,11 @@ class Printer:
             self.write(self.indent)
             self.op(op)
             self.write(f" {location_text(op.location)}\n" if self.style.locations else "\n")
+            for line in self._description(op):
+                self.write(f"{self.indent}//   {line}\n")
+
+    def _description(self, op: Op) -> Sequence[str]:
+        return self.style.describe(op, lambda value: self.use([value]))
 
     def op(self, op: Op) -> None:
         if op.results:
@@ -182,6 +192,8 @@ class Printer:
     def split_attributes(self, op: Op) -> tuple[str, str]:
         """The text of the properties, and that of the other attributes."""
         attrs = {name: value for name, value in op.attrs.items() if name != "successors"}
+        if self._description(op):
+            attrs = {}
         properties = {name: attrs.pop(name) for name in list(attrs) if self.style.is_property(op, name)}
         if op.binds:
             attrs[model_ops.BINDS] = op.binds

@@ -24,7 +24,7 @@ def _may_index_nothing(op: Op) -> bool:
 
 
 def hoist_invariants(function: Function, movable: Callable[[Op], bool] = cannot_fail) -> None:
-    """Move pure ops that do the same on every turn out of their loops, innermost loops first."""
+    """Move the pure ops that give the same result in every iteration out of their loops, innermost loops first."""
     for loop in function.body.walk_inner_first():
         if loop.role is Role.LOOP:
             _hoist_from(loop, movable)

@@ -31,7 +31,10 @@ _CHEAP = {
 
 
 def merge_counters(function: Function) -> None:
-    """Counters stay as far apart as they start, so one serves. TensorFlow gives each loop one beside the user's."""
+    """Express all of a loop's counters by one of them.
+
+    TensorFlow gives each loop a counter besides the user's. Counters stay as far apart as they start.
+    """
     for loop in function.walk():
         if loop.name == "core.while":
             first: dict[TensorType, tuple[int, Dim]] = {}

@@ -9,7 +9,7 @@ from tfkiln.passes.loops import carried_values
 
 
 def remove_dead_code(function: Function, module: Module | None = None) -> None:
-    """Erase unused pure ops, and the values that loops and branches carry for no one, even in a cycle.
+    """Erase unused pure ops, and unused results of loops and branches, even those that feed only each other.
 
     With `module`, a call of a pure function can go too.
     """

@@ -14,14 +14,15 @@ def forward_identities(function: Function, wanted: Callable[[Op], bool] = lambda
 
 
 def forward_invariants(function: Function) -> bool:
-    """Capture, instead of carrying, what a loop hands on unchanged and what every arm of a branch yields alike."""
+    """Use directly a value that a loop carries unchanged, or that every arm of a branch yields."""
     changed = False
     for op in function.body.walk_inner_first():
         if op.role in (Role.LOOP, Role.BRANCH) and not op.binds and (same := _unchanged(op)):
             for index, value in same.items():
                 op.results[index].replace_uses(value)
-                for block in op.blocks if op.role is Role.LOOP else ():
-                    block.arguments[index].replace_uses(value)
+                if op.role is Role.LOOP:
+                    for block in op.blocks:
+                        block.arguments[index].replace_uses(value)
             carried_values.drop(op, same)
             changed = True
     return changed

@@ -1,1 +1,1 @@
-"""Passes over tf.* functions."""
+"""The passes on `tf.*` ops that importing, preparing and exporting a model use."""

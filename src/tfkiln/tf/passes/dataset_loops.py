@@ -41,9 +41,10 @@ class _Stage:
 
 
 def reductions_to_loops(module: Module) -> None:
-    """`for x in dataset` is traced as scan, perhaps take_while, and reduce, which become one loop over an iterator.
+    """Turn `for x in dataset` into one loop over an iterator.
 
-    A reduction of plain tensors is left to the host, which runs it with less ado.
+    TensorFlow traces it as a scan, perhaps a take_while, and a reduce. A reduction of plain tensors is left to the
+    host, which has a kernel for it.
     """
     for op in module.walk():
         if op.name == "tf.ReduceDataset":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Block, Function, Module, Op, Value
 from tfkiln.ir.text.forms.tensorflow import CONTROL, TFL_CONTROL
-from tfkiln.tf.passes.replicas import expand_together
+from tfkiln.tf.passes.replicas import expand_replicate
 from tfkiln.tf.vocabulary import WRAPPERS
 
 _SPLICED = (*WRAPPERS, "tfl.control_node")
@@ -25,7 +25,7 @@ def flatten_wrappers(module: Module, function: Function) -> None:
             _splice(op)
         elif op.name == "tf_device.replicate":
             _drop_addresses(op.regions[0].block)
-            expand_together(module, op)
+            expand_replicate(module, op)
         elif op.name in ("tf_device.cluster_func", "tf_device.launch_func"):
             op.name, op.attrs = "func.call", {"callee": op.attrs["func"]}
         elif op.name == "tf.TPUCopyWithLayout":

@@ -13,7 +13,6 @@ from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dependencies import functions_named, values_used
 from tfkiln.ir.dtypes import I32, RESOURCE
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.passes.devices import replica_input
 
 _CLUSTER_MARKS = ("_tpu_replicate", "_replication_info")
 COLLECTIVES = ("CrossReplicaSum", "XlaAllReduce", "AllToAll", "CollectivePermute", "XlaReplicaId")
@@ -21,7 +20,10 @@ _REDUCERS = {"Add": "AddV2", "Mean": "AddV2", "Mul": "Mul", "Min": "Minimum", "M
 
 
 def expand_replicas(module: Module) -> None:
-    """Control flow must be in regions. Calls that only batch or place their function become plain calls."""
+    """Copy each replicated computation for every replica, and turn its collectives into plain arithmetic.
+
+    Control flow must be in regions. Calls that only batch or place their function become plain calls.
+    """
     counts: dict[Block, dict[str, int]] = {}
     for op in module.walk():
         if op.name == "tf.TPUReplicateMetadata":
@@ -36,12 +38,31 @@ def expand_replicas(module: Module) -> None:
         _expand_clusters(module, block, of_cluster)
 
 
-def expand_together(module: Module, replicate: Op) -> None:
-    """Replace a `tf_device.replicate` with its replicas."""
-    body, replicas = replicate.regions[0].block, _Replicas(module, [Cloner() for _ in range(replicate.attrs["n"])])
+def expand_replicate(module: Module, replicate: Op, on_one_device: bool = True) -> list[list[Op]]:
+    """Replace a `tf_device.replicate` with its replicas, and give the ops that were copied for each.
+
+    Unless they are to run `on_one_device`, the replicas stay independent: each gets a plain copy of every op.
+    """
+    body, emit = replicate.regions[0].block, Emitter.ahead_of(replicate)
+    replicas = _Replicas(module, [Cloner() for _ in range(replicate.attrs["n"])], on_one_device)
     inputs = [[replica_input(replicate, argument, index) for index in replicas.indices] for argument in body.arguments]
-    results = replicas.run(body, inputs, Emitter.ahead_of(replicate))
-    replicate.replace([value for versions in results for value in versions])
+    replicate.replace([value for versions in replicas.run(body, inputs, emit) for value in versions])
+    return replicas.copies
+
+
+def replica_slots(replicate: Op, argument: Value) -> range:
+    """The positions of the operands behind an argument: one for each replica, or one for all if it is packed."""
+    count, replicated = replicate.attrs["n"], replicate.attrs["operandSegmentSizes"][0]
+    start = argument.index * count
+    if start < replicated:
+        return range(start, start + count)
+    packed = replicated + argument.index - replicated // count
+    return range(packed, packed + 1)
+
+
+def replica_input(replicate: Op, argument: Value, replica: int) -> Value:
+    slots = replica_slots(replicate, argument)
+    return replicate.operands[slots[replica % len(slots)]]
 
 
 def _cluster(op: Op) -> str:
@@ -73,10 +94,12 @@ def _expand_clusters(module: Module, block: Block, counts: dict[str, int]) -> No
 class _Replicas:
     """Each cloner knows one replica's version of each value."""
 
-    def __init__(self, module: Module, cloners: Sequence[Cloner]) -> None:
+    def __init__(self, module: Module, cloners: Sequence[Cloner], on_one_device: bool = True) -> None:
         self.module = module
         self.cloners = cloners
+        self.on_one_device = on_one_device
         self.indices = range(len(cloners))
+        self.copies: list[list[Op]] = [[] for _ in cloners]
 
     def versions(self, value: Value) -> list[Value]:
         return [cloner[value] for cloner in self.cloners]
@@ -95,6 +118,9 @@ class _Replicas:
 
     def copy(self, op: Op, emit: Emitter) -> None:
         operands = list(map(self.versions, op.operands))
+        if not self.on_one_device:
+            self._copy_for(self.indices, op, emit)
+            return
         if op.kind in COLLECTIVES:
             results = [self._exchange(op, emit)]
         elif op.role is Role.CALL and self._interacts(op):
@@ -103,12 +129,16 @@ class _Replicas:
             results = self._shared_control_flow(op, operands, emit)
         else:
             writes_shared = not op.results and any(_is_shared_handle(versions) for versions in operands)
-            for cloner in self.cloners[: 1 if writes_shared else None]:
-                copy = emit.block.insert(cloner.op(op), emit.before)
+            for copy in self._copy_for([0] if writes_shared else self.indices, op, emit):
                 copy.attrs = {name: value for name, value in copy.attrs.items() if name not in _CLUSTER_MARKS}
             return
         for result, versions in zip(op.results, results, strict=True):
             self.define(result, versions)
+
+    def _copy_for(self, indices: Sequence[int], op: Op, emit: Emitter) -> list[Op]:
+        for index in indices:
+            self.copies[index].append(emit.block.insert(self.cloners[index].op(op), emit.before))
+        return [self.copies[index][-1] for index in indices]
 
     def _reach(self, op: Op) -> list[Op]:
         """`op`, and all that it runs."""

@@ -9,7 +9,7 @@ _FUNCTIONAL_ATTRS = {"cond", "body", "then_branch", "else_branch", "branches", "
 
 
 def functional_to_regions(module: Module) -> None:
-    """While, If and Case, stateless or not, become WhileRegion, IfRegion and CaseRegion."""
+    """Turn While, If and Case, stateless or not, into WhileRegion, IfRegion and CaseRegion."""
     for op in module.walk():
         kind = op.name.removeprefix("tf.").removeprefix("Stateless")
         if kind == "While":

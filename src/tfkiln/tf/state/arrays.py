@@ -58,7 +58,10 @@ class _Local:
 
 
 def decompose_stacks(function: Function) -> None:
-    """A stack is left as it is if its handle is passed on, other than by being captured in a region."""
+    """Turn each stack into a list.
+
+    A stack is left as it is if its handle is passed on, other than by being captured in a region.
+    """
     stacks = []
     for op in function.walk():
         if op.name == "tf.StackV2" and all(user.name in _STACK_USES for user in op.result.users):
@@ -87,7 +90,10 @@ def _stack_op(emit: Emitter, op: Op, stack: _Local) -> list[Value]:
 
 
 def decompose_tensor_arrays(function: Function) -> None:
-    """An array is left as it is if its handle is passed on, but to a gradient. Run this before `decompose_stacks`."""
+    """Turn each TensorArray, and its gradients, into lists.
+
+    An array is left as it is if its handle is passed to anything but a gradient. This runs before `decompose_stacks`.
+    """
     arrays: dict[Value, _Local] = {}
     makers = []
     for op in function.walk():

@@ -13,7 +13,7 @@ _READS = ("tf.ReadVariableOp", "tf.VarIsInitializedOp")
 
 
 def freeze_variables(module: Module) -> None:
-    """Over all of the module's entry points: one signature may write what another only reads."""
+    """Replace the reads of each variable that no entry point writes with its saved value, as a constant."""
     aliases = Aliases(module)
     saved = {
         name: variable.load()

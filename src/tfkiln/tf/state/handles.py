@@ -11,7 +11,7 @@ ACCESSES = ("tf.ReadVariableOp", "tf.AssignVariableOp", "tf.VarIsInitializedOp",
 
 
 def resolve_handles(module: Module) -> None:
-    """A handle that is passed around becomes its variable's number, and an access through it a test of that number."""
+    """Replace a handle that is chosen at run time with its variable's number, and each access with a branch on that."""
     aliases = Aliases(module)
     passed = [value for value in aliases.handles if not value.producer("tf.VarHandleOp")]
     numbers = {name: number for number, name in enumerate(_numberable(aliases, passed))}

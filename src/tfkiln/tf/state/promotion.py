@@ -12,7 +12,10 @@ from tfkiln.tf.state.lifting import ASSIGN, forward_accesses, lift_all
 
 
 def promote_variables(module: Module) -> None:
-    """A variable stays with the host if a host op takes its handle, or if a function that one applies names it."""
+    """Make each mutable variable an argument of the entry points that read it, and a result of those that write it.
+
+    A variable stays with the host if a host op takes its handle, or if a function that a host op applies names it.
+    """
     entries = {entry.function: module.functions[entry.function] for entry in module.entry_points()}
     uses = _promotable(module, entries.values())
     for name, ops in uses.items():

@@ -21,6 +21,7 @@ _TWINS = {
 
 
 def expose_accesses(module: Module) -> None:
+    """Rewrite every op on a variable as reads, a pure op on the values, and assignments."""
     aliases = Aliases(module)
     for op in dict.fromkeys(user for handle in aliases.handles for user in handle.users):
         emit, kind = Emitter.ahead_of(op), op.kind

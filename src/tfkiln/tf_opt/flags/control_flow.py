@@ -11,10 +11,11 @@ from tfkiln.ir.text.printer import function_types
 from tfkiln.passes.loops.hoisting import hoist_invariants
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.tf.emitter import Emitter
-from tfkiln.tf.passes import to_cfg, to_functional, to_regions
-from tfkiln.tf.passes.devices import ancestors
+from tfkiln.tf.passes import to_functional, to_regions
 from tfkiln.tf.state.aliases import Aliases, is_handle
 from tfkiln.tf.state.freezing import is_read_only
+from tfkiln.tf_opt.passes import to_cfg
+from tfkiln.tf_opt.passes.devices import ancestors
 from tfkiln.tf_opt.registry import flag
 
 GROUP = "Control flow"

@@ -5,8 +5,8 @@ from functools import partial
 from tfkiln.ir import Function, Module, Op
 from tfkiln.passes.simplify.forwarding import forward_identities
 from tfkiln.tf.lowering import all_lowerings
-from tfkiln.tf.passes import outside_compilation, replicate_expansion, replicate_hoisting, space_to_depth, tpu_layout
-from tfkiln.tf.passes.devices import device_of
+from tfkiln.tf_opt.passes import outside_compilation, replica_islands, replicate_hoisting, space_to_depth, tpu_layout
+from tfkiln.tf_opt.passes.devices import device_of
 from tfkiln.tf_opt.registry import flag
 
 GROUP = "Devices"
@@ -69,7 +69,7 @@ def replicate_to_island(module: Module, legacy_graph_export: bool = True) -> Non
     Differs: a replicate that no island wraps is unrolled where it stands. The ops of one replica that have effects
     are joined by control edges here, not by a later pass.
     """
-    replicate_expansion.replicate_to_islands(module, legacy_graph_export)
+    replica_islands.replicate_to_islands(module, legacy_graph_export)
 
 
 @flag("tf-mark-ops-for-outside-compilation", GROUP)

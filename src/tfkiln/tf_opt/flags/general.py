@@ -12,8 +12,9 @@ from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code, remove_dead_functions
 from tfkiln.passes.simplify.inlining import inline_calls
 from tfkiln.rewrite.passes import on_each_function
-from tfkiln.tf.passes import canonical, composite_functions, four_bits, narrow_products, pinning, shape_inference
-from tfkiln.tf_opt.regional import is_private
+from tfkiln.tf.passes import shape_inference
+from tfkiln.tf_opt.passes import canonical, composite_functions, four_bits, narrow_products, pinning
+from tfkiln.tf_opt.passes.callee_regions import is_private
 from tfkiln.tf_opt.registry import flag
 
 GROUP = "General"

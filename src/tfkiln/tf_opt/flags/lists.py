@@ -11,12 +11,13 @@ from tfkiln.ir import Function, Module
 from tfkiln.ir.cloning import clone_module
 from tfkiln.passes.simplify.forwarding import forward_invariants
 from tfkiln.tf.emitter import Emitter
-from tfkiln.tf.passes import custom_lists, list_copies
-from tfkiln.tf.passes.devices import set_operand
+from tfkiln.tf.passes import custom_lists
 from tfkiln.tf.passes.shape_inference import infer_shapes
 from tfkiln.tf.state.arrays import decompose_stacks, decompose_tensor_arrays
-from tfkiln.tf_opt.decomposition import decompose_lists, is_list_op
-from tfkiln.tf_opt.regional import forward_handles, opened, passes_handles
+from tfkiln.tf_opt.passes import list_copies
+from tfkiln.tf_opt.passes.callee_regions import callees_as_regions, forward_handles, passes_handles
+from tfkiln.tf_opt.passes.devices import set_operand
+from tfkiln.tf_opt.passes.list_decomposition import decompose_lists, is_list_op
 from tfkiln.tf_opt.registry import flag
 
 GROUP = "Lists"
@@ -88,18 +89,19 @@ def lower_static_tensor_list(
 
     Differs: that size counts as 1 only if the module cannot be lowered otherwise. What is written mostly gives it.
     """
-    failure = None
-    for takes_one in (False, True)[: 1 + default_to_single_batch]:
+    preparations = [None, _single_batch] if default_to_single_batch else [None]
+    failures = []
+    for prepare in preparations:
         attempt = clone_module(module)
         try:
-            _decompose(attempt, "_lowered", _single_batch if takes_one else None, enable_dynamic_update_slice)
+            _decompose(attempt, "_lowered", prepare, enable_dynamic_update_slice)
         except Error as error:
-            failure = failure or error
+            failures.append(error)
         else:
             module.functions = attempt.functions
             return
-    if failure and not allow_tensorlist_pass_through:
-        raise failure
+    if not allow_tensorlist_pass_through:
+        raise failures[0]
 
 
 @flag("tfl-legalize-tensorlist", GROUP)
@@ -108,7 +110,8 @@ def legalize_tensorlist(module: Module) -> None:
 
     The kernels take elements of `f32`, `i32`, `i64` and `i1`.
     """
-    for op in custom_lists.legalize_tensor_lists(module)[:1]:
+    if obstacles := custom_lists.legalize_tensor_lists(module):
+        op = obstacles[0]
         sys.stderr.write(f"{op.location}: warning: LiteRT has no kernel for this {op.kind}, so all lists stay.\n")
 
 
@@ -117,7 +120,7 @@ def _decompose(
 ) -> None:
     if not any(map(is_list_op, module.walk())) and not prepare:
         return
-    with opened(module, passes_handles, suffix) as roots:
+    with callees_as_regions(module, passes_handles, suffix) as roots:
         for function in roots:
             if prepare:
                 prepare(function)

@@ -14,13 +14,13 @@ from tfkiln.ir.dtypes import BOOL
 from tfkiln.ir.text.literals import GLOBALS
 from tfkiln.passes.simplify.forwarding import forward_identities, forward_invariants
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.passes.devices import ancestors, argument_attrs
 from tfkiln.tf.state.aliases import Aliases, Resource, is_handle
 from tfkiln.tf.state.freezing import freeze, is_read_only
 from tfkiln.tf.state.handles import gather_handles
 from tfkiln.tf.state.lifting import ASSIGN, READ, forward_accesses, lift
 from tfkiln.tf.state.value_forms import expose_accesses
-from tfkiln.tf_opt.regional import forward_handles, opened, passes_handles
+from tfkiln.tf_opt.passes.callee_regions import callees_as_regions, forward_handles, passes_handles
+from tfkiln.tf_opt.passes.devices import ancestors, argument_attrs
 from tfkiln.tf_opt.registry import flag
 
 GROUP = "Variables"
@@ -37,7 +37,7 @@ def resource_op_lifting(module: Module) -> None:
     Differs: control flow outside clusters is lifted from too, a loop's condition may write, and ops such as
     `tf.AssignAddVariableOp` need no pass before. A function that picks a handle at run time stays as it is.
     """
-    with opened(module, passes_handles, "_resource_lifted") as roots:
+    with callees_as_regions(module, passes_handles, "_resource_lifted") as roots:
         for function in roots:
             _lift_in(function)
 
@@ -151,7 +151,8 @@ def _promote(function: Function) -> None:
                 _annotate(function, "arg_attrs", handle.index, {"tf.aliasing_output": len(end.operands) - 1})
             else:
                 _annotate(function, "res_attrs", len(end.operands) - 1, attrs)
-        unread += [] if is_needed else [handle]
+        if not is_needed:
+            unread.append(handle)
     _remove_arguments(function, unread)
 
 
@@ -173,12 +174,13 @@ def freeze_global_tensors(module: Module, allow_mutable_tensors: bool = False) -
     tensors = {op.attrs["sym_name"]: op for op in module.attrs.get(GLOBALS, ()) if op.kind == "global_tensor"}
     if not tensors:
         return
-    with opened(module, passes_handles, "_frozen") as roots:
+    with callees_as_regions(module, passes_handles, "_frozen") as roots:
         bound = {argument: name for function in roots for argument, name in _bound_inputs(function) if name in tensors}
         aliases = Aliases(None, roots)
         staying = {name for argument, name in bound.items() if not is_read_only(aliases, argument)}
         staying |= {name for name, op in tensors.items() if "is_mutable" in op.attrs}
-        for name in sorted(staying) if not allow_mutable_tensors else ():
+        if staying and not allow_mutable_tensors:
+            name = min(staying)
             raise Error(f"{tensors[name].location}: @{name} is not immutable. Add allow-mutable-tensors to keep it.")
         staying |= {name for name, op in tensors.items() if not isinstance(op.attrs.get("value"), np.ndarray)}
         values: dict[Resource, Array] = {

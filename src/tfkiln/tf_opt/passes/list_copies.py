@@ -2,7 +2,7 @@
 
 from tfkiln.ir import Module
 from tfkiln.ir.cloning import Cloner
-from tfkiln.tf.passes.devices import set_operand
+from tfkiln.tf_opt.passes.devices import set_operand
 
 
 def replicate_list_initializers(module: Module) -> None:

@@ -1,12 +1,13 @@
-"""Control edges that keep LiteRT from reordering the ops that have effects."""
+"""Spells as `tfl.control_node` ops the order that the TFLite back end writes into a file as control edges."""
 
+from tfkiln.backends.tflite.ordering import must_keep_its_place
 from tfkiln.ir import Block, Module, Op, Value
 from tfkiln.ir.dtypes import RESOURCE
 from tfkiln.ir.specs import OPAQUE
 from tfkiln.ir.text.forms.tensorflow import TFL_CONTROL
 from tfkiln.tf.emitter import Emitter, types_of
 
-_RUN_OTHER_CODE = ("tf.If", "tf.While", "tf.IfRegion", "tf.WhileRegion", "tfl.if", "tfl.while", "tfl.call_once")
+_CONTROL_FLOW = ("tf.If", "tf.While", "tf.IfRegion", "tf.WhileRegion")
 
 
 def pin_ops_with_effects(module: Module) -> None:
@@ -15,13 +16,16 @@ def pin_ops_with_effects(module: Module) -> None:
         for op in block.ops()[:-1]:
             if op.name == "tfl.control_node":
                 previous = op.results[-1:]
-            elif _has_effect(op):
+            elif must_keep_its_place(op) or _is_pinned_upstream(op):
                 previous = _wrap(op, previous).results[-1:]
 
 
-def _has_effect(op: Op) -> bool:
-    touches_resource = any(value.type.dtype == RESOURCE for value in (*op.operands, *op.results))
-    return touches_resource or op.name in _RUN_OTHER_CODE or (op.spec is not OPAQUE and not op.spec.pure)
+def _is_pinned_upstream(op: Op) -> bool:
+    """Upstream also pins whatever touches a resource, and the `tf.*` ops with effects that have not been converted."""
+    if any(value.type.dtype == RESOURCE for value in (*op.operands, *op.results)):
+        return True
+    has_effect = op.spec is not OPAQUE and not op.spec.pure
+    return op.name in _CONTROL_FLOW or (has_effect and not op.name.startswith("tfl."))
 
 
 def _wrap(op: Op, after: list[Value]) -> Op:

@@ -10,7 +10,8 @@ from tfkiln.errors import Error
 from tfkiln.ir import OPEN, Function, Module, Op, TensorType, Value
 from tfkiln.ir.dtypes import I64
 from tfkiln.tf.emitter import Emitter
-from tfkiln.tf.passes.devices import ancestors, device_of, is_cpu, replica_slots, replicate_of, set_operand
+from tfkiln.tf.passes.replicas import replica_slots
+from tfkiln.tf_opt.passes.devices import ancestors, device_of, is_cpu, replicate_of, set_operand
 
 # The fields of TPUCompileMetadataProto that matter here. The others are kept as unknown fields.
 _METADATA = """

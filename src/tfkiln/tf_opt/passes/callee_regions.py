@@ -1,6 +1,8 @@
-"""Lends functional control flow and calls the form that the pipeline's passes know, and gives their own back.
+"""Copies callees into regions for the length of a pass, and outlines them into functions again afterwards.
 
-The pipeline inlines everything first. Text must keep its functions, so here a call becomes a branch with one arm.
+The compiler's passes on state and lists expect regions, since the compiler inlines everything first. A `tf-opt` pass
+must keep the module's functions. So, for a while, `tf.While`, `tf.If` and `tf.Case` become their region forms, and a
+call becomes a branch with one arm.
 """
 
 from collections import Counter
@@ -27,7 +29,7 @@ _DESCRIBE_OPERANDS = ("T", "Tin", "Tout", "output_shapes", "_output_shapes", "_r
 
 @dataclass(eq=False)
 class Origin:
-    """What a region op was before."""
+    """The functional op that a region op was made from."""
 
     name: str
     attrs: dict[str, Any]
@@ -37,8 +39,8 @@ class Origin:
 
 
 @contextmanager
-def opened(module: Module, is_wanted: Callable[[Op], bool], suffix: str) -> Iterator[list[Function]]:
-    """Gives the functions that are left on top. Each holds a copy of those that its wanted ops name, at any depth."""
+def callees_as_regions(module: Module, is_wanted: Callable[[Op], bool], suffix: str) -> Iterator[list[Function]]:
+    """Gives the functions that no wanted op names. In each, wanted ops hold copies of their callees, recursively."""
     mentions = Counter(name for op in module.walk() for name in functions_named(op))
     inner = {name for op in module.walk() if callee_keys(op) and is_wanted(op) for name in functions_named(op)}
     roots = [
@@ -47,15 +49,15 @@ def opened(module: Module, is_wanted: Callable[[Op], bool], suffix: str) -> Iter
     for root in roots:
         pending = [(op, frozenset[str]()) for op in root.walk()]
         for op, callers in pending:
-            if callee_keys(op) and is_wanted(op) and (made := _open(module, op, callers)):
+            if callee_keys(op) and is_wanted(op) and (made := _to_regions(module, op, callers)):
                 nested = callers.union(made.attrs[ORIGIN].callees)
                 pending += [(copy, nested) for block in made.blocks for copy in block.walk()]
     yield roots
-    closer = _Closer(module, suffix, {name for name in inner if mentions[name] == 1})
+    outliner = _Outliner(module, suffix, {name for name in inner if mentions[name] == 1})
     for root in roots:
         for op in [op for block in module.functions[root.name].region.blocks for op in block.walk_inner_first()]:
             if ORIGIN in op.attrs:
-                closer.close(op)
+                outliner.restore(op)
     _drop_unused(module, inner)
 
 
@@ -68,7 +70,7 @@ def passes_handles(op: Op) -> bool:
 
 
 def forward_handles(function: Function) -> bool:
-    """Use each handle directly, not through what only passes it on. Says whether that leaves none that may vary."""
+    """Use each handle directly, not through ops that pass it on. Gives False if some are still chosen at run time."""
     is_direct = True
     for op in [op for block in function.region.blocks for op in block.walk_inner_first()]:
         if op.role is Role.IDENTITY or op.name == "tf.Cast":
@@ -92,7 +94,7 @@ def forward_handles(function: Function) -> bool:
     return is_direct
 
 
-def _open(module: Module, op: Op, callers: frozenset[str]) -> Op | None:
+def _to_regions(module: Module, op: Op, callers: frozenset[str]) -> Op | None:
     keys = callee_keys(op)
     names = callees_of(op)
     if any(
@@ -116,12 +118,12 @@ def _open(module: Module, op: Op, callers: frozenset[str]) -> Op | None:
 
 
 @dataclass
-class _Closer:
+class _Outliner:
     module: Module
     suffix: str
     replaceable: set[str]
 
-    def close(self, op: Op) -> None:
+    def restore(self, op: Op) -> None:
         origin: Origin = op.attrs[ORIGIN]
         is_loop, is_call = op.role is Role.LOOP, not set(origin.keys) & {"cond", "then_branch", "branches"}
         captures = _in_original_order(_captured(op), origin.arguments)
@@ -135,8 +137,8 @@ class _Closer:
         )
         types = types_of(op.blocks[0].yielded if is_call else [*op.results, *(captures if is_loop else ())])
         emit, selector = Emitter.ahead_of(op), op.operands[0].op if is_call else None
-        closed = emit.op(origin.name, [*(() if is_call else op.operands), *captures], types, **attrs)
-        op.replace(closed.results[: len(op.results)])
+        restored = emit.op(origin.name, [*(() if is_call else op.operands), *captures], types, **attrs)
+        op.replace(restored.results[: len(op.results)])
         if selector and not selector.result.users:
             selector.erase()
 
@@ -149,8 +151,8 @@ class _Closer:
             functions[function.name] = function
             return SymbolRef(function.name)
         function.name += self.suffix
-        twin = functions.get(function.name)
-        is_known = twin is not None and print_function(twin) == print_function(function)
+        namesake = functions.get(function.name)
+        is_known = namesake is not None and print_function(namesake) == print_function(function)
         return SymbolRef(function.name if is_known else self.module.add(function).name)
 
 

@@ -1,4 +1,4 @@
-"""A `tf_device.replicate` becomes a copy of its body for each replica."""
+"""Puts the replicas of an expanded `tf_device.replicate` on their devices, each in executor islands of its own."""
 
 import itertools
 import re
@@ -6,21 +6,14 @@ from collections.abc import Sequence
 
 from tfkiln.errors import Error
 from tfkiln.ir import Block, Module, Op, Value
-from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dependencies import is_pure
 from tfkiln.ir.dtypes import I64
 from tfkiln.ir.specs import OPAQUE
 from tfkiln.ir.text.forms.tensorflow import CONTROL
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.passes.devices import replica_input
+from tfkiln.tf.passes.replicas import expand_replicate
 
 _GROUP_IDS = "_parallel_execution_ids"
-
-
-def expand_in_place(replicate: Op) -> None:
-    """Run the replicas one after another, where `replicate` stood."""
-    copies = [_copy_replica(replicate, index, Emitter.ahead_of(replicate)) for index in range(replicate.attrs["n"])]
-    replicate.replace(_interleaved(copies))
 
 
 def replicate_to_islands(module: Module, legacy_graph_export: bool = True) -> None:
@@ -33,7 +26,7 @@ def replicate_to_islands(module: Module, legacy_graph_export: bool = True) -> No
             if island and island.name == "tf_executor.island" and _wraps(island, op):
                 _expand_island(module, island, op, None if legacy_graph_export else next(groups))
             else:
-                expand_in_place(op)
+                _expand_in_place(module, op)
 
 
 def _wraps(island: Op, op: Op) -> bool:
@@ -41,24 +34,25 @@ def _wraps(island: Op, op: Op) -> bool:
     return len(block.ops()) == 2 and block.yielded == tuple(op.results)
 
 
-def _interleaved(copies: Sequence[Sequence[Value]]) -> list[Value]:
-    return [value for versions in zip(*copies, strict=True) for value in versions]
+def _expand_in_place(module: Module, replicate: Op) -> None:
+    """The replicas run one after another, where `replicate` stood."""
+    block, after = replicate.block, replicate.next
+    for replica, ops in enumerate(expand_replicate(module, replicate, on_one_device=False)):
+        for op in ops:
+            block.insert(op, after)
+        _place(ops, replicate, replica)
 
 
-def _copy_replica(replicate: Op, replica: int, emit: Emitter) -> list[Value]:
-    body, devices = replicate.regions[0].block, replicate.attrs.get("devices", {})
-    cloner = Cloner({argument: replica_input(replicate, argument, replica) for argument in body.arguments})
-    copies = [emit.block.insert(cloner.op(op), emit.before) for op in body.ops()[:-1]]
-    ordinals = {}
-    for op in [inner for copy in copies for inner in copy.walk()]:
+def _place(ops: Sequence[Op], replicate: Op, replica: int) -> None:
+    """Give one replica's ops its devices and its number."""
+    devices = replicate.attrs.get("devices", {})
+    for op in [inner for outer in ops for inner in outer.walk()]:
         if op.attrs.get("device") in devices:
             op.attrs["device"] = devices[op.attrs["device"]][replica]
         if op.name.startswith("tf.EnqueueTPUEmbedding"):
             op.attrs["_xla_replica_id"] = replica
         if op.name == "tf._TPUDeviceOrdinalPlaceholder":
-            ordinals[op.result] = Emitter.ahead_of(op).constant(_ordinal(op, replicate, replica), I64)
-            op.replace([ordinals[op.result]])
-    return [ordinals.get(cloner[value], cloner[value]) for value in body.yielded]
+            op.replace([Emitter.ahead_of(op).constant(_ordinal(op, replicate, replica), I64)])
 
 
 def _ordinal(placeholder: Op, replicate: Op, replica: int) -> int:
@@ -73,9 +67,13 @@ def _ordinal(placeholder: Op, replicate: Op, replica: int) -> int:
 def _expand_island(module: Module, island: Op, replicate: Op, group: int | None) -> None:
     """Without a `group`, each replica is one island. With one, each op is, and is marked with its replica."""
     emit, outputs, controls, unfinished = Emitter.ahead_of(island), [], [], []
-    for replica in range(replicate.attrs["n"]):
+    replicas = expand_replicate(module, replicate, on_one_device=False)
+    for replica, ops in enumerate(replicas):
         body = Block()
-        body.insert(Op("tf_executor.yield", _copy_replica(replicate, replica, Emitter(body))))
+        for op in ops:
+            body.insert(op)
+        body.insert(Op("tf_executor.yield", island.blocks[0].yielded[replica :: len(replicas)]))
+        _place(ops, replicate, replica)
         if group is not None:
             for op in body.ops()[:-1]:
                 op.attrs[_GROUP_IDS] = ",".join(filter(None, [replicate.attrs.get(_GROUP_IDS), f"r{group}:{replica}"]))
@@ -88,7 +86,8 @@ def _expand_island(module: Module, island: Op, replicate: Op, group: int | None)
             body.discard()
         controls += [op.results[-1] for op in made]
         unfinished += [op for op in made if group is None or _has_effect(module, op)]
-    for result, value in zip(island.results, _interleaved(outputs), strict=False):
+    interleaved = [value for versions in zip(*outputs, strict=True) for value in versions]
+    for result, value in zip(island.results, interleaved, strict=False):
         result.replace_uses(value)
     if island.results[-1].users:
         sink = Block()

@@ -5,8 +5,8 @@ from tfkiln.ir.dependencies import is_pure, values_used
 from tfkiln.ir.dtypes import RESOURCE
 from tfkiln.ir.specs import OPAQUE
 from tfkiln.tf.emitter import Emitter
-from tfkiln.tf.passes.devices import ancestors, device_of, is_cpu, replica_input, replicate_of
-from tfkiln.tf.passes.replicas import COLLECTIVES
+from tfkiln.tf.passes.replicas import COLLECTIVES, replica_input
+from tfkiln.tf_opt.passes.devices import ancestors, device_of, is_cpu, replicate_of
 
 _DIFFER_BY_REPLICA = (*COLLECTIVES, "_TPUDeviceOrdinalPlaceholder")
 

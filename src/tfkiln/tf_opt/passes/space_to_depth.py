@@ -11,7 +11,8 @@ from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import I64
 from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter
-from tfkiln.tf.passes.devices import replica_slots, replicate_of, set_operand
+from tfkiln.tf.passes.replicas import replica_slots
+from tfkiln.tf_opt.passes.devices import replicate_of, set_operand
 
 _MOST_CHANNELS = 8
 """With more, a TPU's matrix unit is busy enough as it is."""

@@ -1,4 +1,4 @@
-"""What the passes over `tf_device` ops share: where an op runs, and how a `replicate` lines up its values."""
+"""What the passes over `tf_device` ops share: where an op runs and what surrounds it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -33,21 +33,6 @@ def replicate_of(value: Value) -> Op | None:
     """The `tf_device.replicate` whose argument `value` is, if it is one."""
     holder = None if value.op else value.block.op
     return holder if holder and holder.name == "tf_device.replicate" else None
-
-
-def replica_slots(replicate: Op, argument: Value) -> range:
-    """The positions of the operands behind an argument: one for each replica, or one for all if it is packed."""
-    count, replicated = replicate.attrs["n"], replicate.attrs["operandSegmentSizes"][0]
-    start = argument.index * count
-    if start < replicated:
-        return range(start, start + count)
-    packed = replicated + argument.index - replicated // count
-    return range(packed, packed + 1)
-
-
-def replica_input(replicate: Op, argument: Value, replica: int) -> Value:
-    slots = replica_slots(replicate, argument)
-    return replicate.operands[slots[replica % len(slots)]]
 
 
 def set_operand(op: Op, position: int, value: Value) -> None:

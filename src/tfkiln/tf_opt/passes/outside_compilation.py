@@ -8,7 +8,7 @@ from tfkiln.ir import Block, Module, Op, Role, TensorType, Value
 from tfkiln.ir.dependencies import functions_named, values_used
 from tfkiln.ir.dtypes import I64, STRING
 from tfkiln.tf.emitter import Emitter, types_of
-from tfkiln.tf.passes.devices import ancestors
+from tfkiln.tf_opt.passes.devices import ancestors
 
 MARK = "_xla_outside_compilation"
 _IGNORED_BY_XLA = ("tf.Assert",)

@@ -1,4 +1,4 @@
-"""Reads the command line of `tf-opt`."""
+"""Reads the command line, whose syntax is that of `tf-opt`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfkiln.errors import Error
-from tfkiln.tf_opt.registry import Flag, flag_named
+from tfkiln.opt_tool.pipeline_flags import STAGES, PipelineFlag, Schedule
+from tfkiln.opt_tool.table import flag_named
+from tfkiln.rewrite.flags import Flag
 
 SWITCHES = {
     "split-input-file": "Treat each part between `// -----` lines as a file of its own.",
@@ -29,6 +31,22 @@ class Settings:
     steps: list[tuple[Flag, dict[str, Any]]] = field(default_factory=list)
     switches: set[str] = field(default_factory=set)
     elide_above: int | None = None
+    schedule: Schedule = field(default_factory=Schedule)
+
+    def add_pass(self, name: str, options: str) -> None:
+        if name in STAGES:
+            if options:
+                raise Error(f"-{name} takes no options. Leave out {options!r}.")
+            self.steps += [(flag, {}) for flag in self.schedule.through_stage(name)]
+            return
+        flag = flag_named(name)
+        values = flag.read_options(options)
+        if isinstance(flag, PipelineFlag):
+            self.steps += [(each, {}) for each in self.schedule.through_pass(flag)]
+        elif self.schedule.stage == "native":
+            raise Error(f"-{name} does not work on the native back end's ops. Put it before the native passes.")
+        else:
+            self.steps.append((flag, values))
 
 
 def read_flags(flags: Iterable[str]) -> Settings:
@@ -36,28 +54,28 @@ def read_flags(flags: Iterable[str]) -> Settings:
     for word in words:
         name, equals, value = word.lstrip("-").partition("=")
         if name in SWITCHES:
-            settings.switches |= set() if value.lower() in ("false", "0") else {name}
+            if value.lower() not in ("false", "0"):
+                settings.switches.add(name)
         elif name in ("pass-pipeline", "p"):
-            settings.steps += _pipeline(value if equals else next(words, ""))
+            for step, options in _pipeline(value if equals else next(words, "")):
+                settings.add_pass(step, options)
         elif name == _ELIDE:
             if not value.isdecimal():
                 raise Error(f"-{_ELIDE} takes a number of elements, as in -{_ELIDE}=16.")
             settings.elide_above = int(value)
         else:
-            flag = flag_named(name)
-            settings.steps.append((flag, flag.read_options(value)))
+            settings.add_pass(name, value)
     return settings
 
 
-def _pipeline(text: str) -> Iterator[tuple[Flag, dict[str, Any]]]:
-    """`builtin.module(func.func(cse), inline{option=1})`. Every pass runs on the whole module, however it is nested."""
+def _pipeline(text: str) -> Iterator[tuple[str, str]]:
+    """The passes and their options in `builtin.module(func.func(cse), inline{option=1})`. Nesting is ignored."""
     position = depth = 0
     while position < len(text) and depth >= 0 and (step := _PIPELINE_STEP.match(text, position)):
         anchor, name, options, closing = step.groups()
         position, depth = step.end(), depth + bool(anchor) - bool(closing)
         if name:
-            flag = flag_named(name)
-            yield flag, flag.read_options(options or "")
+            yield name, options or ""
     if position < len(text) or depth:
         raise Error(
             f"the pass pipeline cannot be read at character {position + 1}. "

@@ -7,15 +7,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from tfkiln import tf_opt
+from tfkiln.backends.mlir.writer import embed_assets
 from tfkiln.errors import Error
 from tfkiln.ir import Module
 from tfkiln.ir.text import parse_module, write_module
 from tfkiln.ir.text.literals import NESTED
+from tfkiln.opt_tool import diagnostics
+from tfkiln.opt_tool.pipeline_flags import STAGES, PipelineFlag
+from tfkiln.opt_tool.settings import Settings, read_flags
+from tfkiln.opt_tool.table import flags_in
 from tfkiln.tf.mlir_text import decode_attributes, encode_attributes, tensorflow_style
 from tfkiln.tf.validation import check_structure
-from tfkiln.tf_opt import diagnostics, flags
-from tfkiln.tf_opt.registry import FLAGS
-from tfkiln.tf_opt.settings import Settings, read_flags
 
 _SEPARATOR = re.compile(r"^[ \t]*// -----[ \t\r]*$", re.MULTILINE)
 
@@ -44,11 +47,12 @@ def run(text: str, flags: Iterable[str] | str = (), filename: str = "<stdin>") -
 
 def list_passes() -> str:
     lines = []
-    for group in flags.GROUPS:
-        lines.append(f"{group}:")
-        for flag in (flag for flag in FLAGS.values() if flag.group == group):
+    for group in (*STAGES, *tf_opt.GROUPS):
+        lines.append(f"The compiler's stage -{group}:" if group in STAGES else f"As in tf-opt ({group.lower()}):")
+        for flag in flags_in(group):
             lines += [f"  -{flag.name}", f"      {flag.manual.splitlines()[0]}"]
-            lines += [f"      options: {', '.join(flag.defaults)}"] if flag.defaults else []
+            if flag.defaults:
+                lines.append(f"      options: {', '.join(flag.defaults)}")
     return "\n".join(lines) + "\n"
 
 
@@ -74,21 +78,26 @@ class _Session:
 
     def transform(self, module: Module) -> str:
         modules, steps = _with_nested(module), self.settings.steps
-        for each in modules if steps else ():
+        if not steps:
+            return self._text(module)
+        for each in modules:
             decode_attributes(each)
             check_structure(each)
         for index, (flag, options) in enumerate(steps):
             self._dump(module, "before", flag.name)
             start = time.perf_counter()
-            texts = [text for each in modules if (text := flag.transform(each, **options))]
+            targets = [module] if isinstance(flag, PipelineFlag) else modules
+            texts = [text for each in targets if (text := flag.transform(each, **options))]
             self.seconds[flag.name] += time.perf_counter() - start
             if texts and index < len(steps) - 1:
                 raise Error(f"-{flag.name} gives text that no later pass reads. Put it last.")
             if texts:
                 return "".join(texts)
             self._dump(module, "after", flag.name)
-        for each in modules if steps else ():
+        for each in modules:
             encode_attributes(each)
+        if self.settings.schedule.stage and module.assets:
+            embed_assets(module)  # Importing took their contents out of the text.
         return self._text(module)
 
     def _text(self, module: Module) -> str:

@@ -1,0 +1,1 @@
+"""Transformations that only the flags of `tf-opt` need."""
