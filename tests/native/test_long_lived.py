@@ -70,7 +70,7 @@ def ctrl_c_soon():
 
 ENDING, ENDLESS = np.full((4, 8), 2, np.float32), np.ones((4, 8), np.float32)
 WAYS = [
-    *(("native", key) for key in ("scalar", "rows", "host")),
+    *((backend, key) for backend in ("native", "xla") for key in ("scalar", "rows", "host")),
     ("library", "scalar"),
     ("reference", "scalar"),
 ]
@@ -116,6 +116,13 @@ def test_a_child_forked_during_a_stateful_call_can_call(endless):
     cancellation.cancel()
     caller.join()
     assert succeeded
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_child_forked_after_xla_has_started_can_call_and_compile(endless):
+    run, large = endless("xla", "rows"), np.full((100_000, 8), 2, np.float32)
+    run(x=large)
+    assert in_forked_child(lambda: all((each(x=large)["y"] == 2).all() for each in (run, endless("xla", "rows"))))
 
 
 def test_a_fork_waits_for_a_change_that_is_under_way():

@@ -2,9 +2,12 @@
 
 import contextlib
 import hashlib
+import logging
+import os
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -60,10 +63,44 @@ _module_call.def_abstract_eval(_result_shapes)
 mlir.register_lowering(_module_call, _merge_module)
 
 
+_has_started = _is_lost = False
+
+
+def _note_fork() -> None:
+    global _is_lost
+    _is_lost = _has_started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def was_lost_in_a_fork() -> bool:
+    """XLA's threads do not come along into a forked child, where it would wait for them for ever."""
+    if _is_lost:
+        _say_once_that_it_is_lost()
+    return _is_lost
+
+
+@cache
+def _say_once_that_it_is_lost() -> None:
+    logging.getLogger("tfkiln").warning(
+        "XLA does not work after a fork, so this process interprets the model. "
+        "For speed, use the native back end, or start workers with the spawn method."
+    )
+
+
+def shared_with_host(array: Array) -> Any:
+    """On a CPU, XLA reads an array that is aligned to 64 bytes where it lies."""
+    return jax.device_put(array, may_alias=True)
+
+
 class Devices:
     """JAX's default device, or the first `replicas` devices of all processes; and the weights that are on them."""
 
     def __init__(self, replicas: int = 1) -> None:
+        global _has_started
+        _has_started = True
         self._mesh = None if replicas == 1 else _mesh(replicas)
         self._placed: dict[Any, Any] = {}
         self.are_cpus = bool(jax.default_backend() == "cpu")

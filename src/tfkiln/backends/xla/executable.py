@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from tfkiln.backends.reference.interpreter import Interpreter, Kernel
 from tfkiln.backends.xla import capacities, client
+from tfkiln.backends.xla.cancelling import add_stop_flag, stoppable
 from tfkiln.backends.xla.cpu_forms import multiplies_batches_in_a_loop
 from tfkiln.backends.xla.emitter import function_lines
 from tfkiln.backends.xla.host_calls import HostCalls
@@ -38,12 +39,15 @@ class XlaFunction:
         expand_composites(function)
         self._source, self._split = function, lru_cache(1)(lambda: split(clone_function(function)))
         self._devices, self._host = devices, HostCalls(function, host_kernel)
+        self._interpreter = lru_cache(1)(lambda: Interpreter(clone_function(function), host_kernel))
         self._function = clone_function(function)
         self._weights = [devices.place(array) for array in _constants_to_arguments(self._function)]
         self._capacities = (capacities.FIRST_CAPACITY,) * capacities.plan_capacities(self._function)
         self._executable = lru_cache(SHAPES_KEPT)(self._compile)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
+        if client.was_lost_in_a_fork():
+            return self._interpreter()(*arrays)
         if not self._host.journalled:
             return self._attempt(arrays)
         with self._host.recorded(arrays):
@@ -66,6 +70,8 @@ class XlaFunction:
         tidy(function)
         if any(op.binds for op in function.walk()):
             return self._split()
+        fed = len(function.arguments) - len(self._weights)
+        is_stoppable = self._devices.can_call_host and add_stop_flag(function, fed)
         prepare(function, portable=False, on_cpu=self._devices.are_cpus)
         checks = checks_to_status(function)
         host_calls = [op for op in checks if op.name == HOST_CALL]
@@ -76,6 +82,8 @@ class XlaFunction:
         call = self._devices.compile(
             text, arguments, results, self._weights, callbacks, multiplies_batches_in_a_loop(function)
         )
+        if is_stoppable:
+            call = stoppable(call, client.shared_with_host)
         return self._with_status(call) if checks else call
 
     def _with_status(self, call: Call) -> Call:
