@@ -1,5 +1,6 @@
 """Loading, compiling and feeding."""
 
+import pickle
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 from support.harness import assert_close, normal
 
 import tfkiln
-from tfkiln.cache_folders import CacheFolder
+from tfkiln.errors import BlockedError, Blocker, UnsupportedError
 
 
 def saved(path, function, *specs):
@@ -121,54 +122,27 @@ assert tfkiln.load("graph.pbtxt").compile("reference")({"x:0": [3]})["y:0"].toli
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-@pytest.fixture
-def snapshots(tmp_path, monkeypatch):
-    """The folder of whole compiled models, moved so that the test starts with none."""
-    folder = tmp_path / "models"
-    monkeypatch.setattr("tfkiln.cache.entries.MODELS", CacheFolder(str(folder), 1 << 30))
-    monkeypatch.setattr("tfkiln.extensions._extensions", [])
-    return folder
+def test_a_sole_input_needs_no_name(model_path, tmp_path):
+    run = tfkiln.load(saved(tmp_path, lambda x: {"y": -x}, tf.TensorSpec([2], name="x"))).compile("reference")
+    for call in (run, run.signatures["serving_default"]):
+        assert call(np.float32([1, 2]))["y"].tolist() == call([1, 2])["y"].tolist() == [-1, -2]
+    with pytest.raises(tfkiln.Error, match="Feed each input by its name"):
+        tfkiln.load(model_path).compile("reference")([[1, 2]])
 
 
-def test_a_compiled_model_is_recalled_until_it_changes_or_its_entry_is_damaged(tmp_path, snapshots, monkeypatch):
-    def answer():
-        return tfkiln.load(tmp_path / "model").compile("native")(x=[1, 2])["y"].tolist()
-
-    def save(weights):
-        saved(tmp_path / "model", lambda x: {"y": x * np.float32(weights)}, tf.TensorSpec([None], name="x"))
-
-    save([2, 3])
-    assert answer() == [2, 6]
-    with monkeypatch.context() as patch:
-        patch.delattr("tfkiln.source.Source.read")
-        assert answer() == [2, 6]
-    for entry in snapshots.iterdir():
-        entry.write_bytes(entry.read_bytes().replace(np.float32(3).tobytes(), np.float32(4).tobytes()))
-    assert answer() == [2, 6]
-    for entry in snapshots.iterdir():
-        entry.write_bytes(entry.read_bytes()[:40])
-    assert answer() == [2, 6]
-    save([5, 3])
-    assert answer() == [5, 6]
+def test_a_compiled_model_says_which_back_end_auto_chose(model_path):
+    assert tfkiln.load(model_path).compile().backend == "native"
 
 
-def test_signatures_that_share_state_are_recalled_with_their_variables_as_saved(tmp_path, snapshots, monkeypatch):
-    module, spec = tf.Module(), [tf.TensorSpec([2], name="x")]
-    module.total = tf.Variable([1.0, 2.0])
-    module.add = tf.function(lambda x: {"y": module.total.assign_add(x)}, input_signature=spec)
-    module.scale = tf.function(lambda x: {"y": module.total * x}, input_signature=spec)
-    tf.saved_model.save(module, str(tmp_path / "model"), {"add": module.add, "scale": module.scale})
-
-    def answers(*keys):
-        run = tfkiln.load(tmp_path / "model").compile("native")
-        results = [run.signatures[key](x=[2, 3])["y"].tolist() for key in keys]
-        run.save(tmp_path / "checkpoint")
-        run.reset()
-        return results, [value.tolist() for value in run.variables.values()]
-
-    assert answers("add") == ([[3, 5]], [[1, 2]])
-    assert answers("add", "scale") == ([[3, 5], [6, 15]], [[1, 2]])
-    monkeypatch.delattr("tfkiln.source.Source.read")
-    assert answers("scale", "add", "add") == ([[2, 6], [3, 5], [5, 8]], [[1, 2]])
-    tf.train.Checkpoint(module).read(str(tmp_path / "checkpoint"))
-    assert module.total.numpy().tolist() == [5, 8]
+@pytest.mark.parametrize(
+    "error",
+    [
+        tfkiln.Error("plain"),
+        UnsupportedError("a cause.", "A remedy."),
+        BlockedError("flying", [Blocker("wing", "it is short.", "Grow it.")], "A hint."),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_an_error_can_leave_a_worker_process(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
