@@ -1,6 +1,6 @@
 """The public functions and `Model`. Each checks its arguments and hands them to `driver.py`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from tfkiln.ir import Module
 from tfkiln.program import Gradient, Program
 from tfkiln.rewrite.passes import Instruments, collector_paused
 from tfkiln.runtime.compiled import Compiled
-from tfkiln.settings import Feed, Settings
+from tfkiln.settings import Calibration, Settings, listed_samples
 from tfkiln.source import Selection, Source
 
 if TYPE_CHECKING:
@@ -37,13 +37,13 @@ class Model:
         replicas: int = 1,
         allow_read: Sequence[str | Path] = (),
         quantize: str | None = None,
-        calibration: Iterable[Feed] = (),
+        calibration: Calibration = (),
         memory_budget: int | None = None,
         bounds: Mapping[str, int] | None = None,
     ) -> Compiled:
         """`threads` is for `native` and `replicas` for `xla`. Datasets may read files in the `allow_read` folders."""
         target = backend_named(backend, threads=threads, replicas=replicas, bounds=bounds or {})
-        settings = Settings(quantize=quantize, calibration=list(calibration), memory_budget=memory_budget)
+        settings = Settings(quantize=quantize, calibration=listed_samples(calibration), memory_budget=memory_budget)
         compiler = cache.compile(self._program, target, settings, allow_read)
         return Compiled(compiler, target.key, self._program.source.files)
 
@@ -53,7 +53,7 @@ class Model:
         to: str | None = None,
         *,
         quantize: str | None = None,
-        calibration: Iterable[Feed] = (),
+        calibration: Calibration = (),
         integer_only: bool = False,
         io_type: str = "float32",
         memory_budget: int | None = None,
@@ -65,7 +65,7 @@ class Model:
 
         settings = Settings(
             quantize=quantize,
-            calibration=list(calibration),
+            calibration=listed_samples(calibration),
             integer_only=integer_only,
             io_type=io_type,
             memory_budget=memory_budget,

@@ -1,19 +1,28 @@
 """What a user may ask of any target: to quantise the model, and to fit it in a memory budget."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tfkiln.errors import Error, check_choice
 from tfkiln.passes.quantize import WEIGHT_BITS
 
-Feed: TypeAlias = Mapping[str, Any]
+Calibration: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
+"""Samples, or a function that yields them, as TensorFlow's `representative_dataset` is."""
+
+
+def listed_samples(calibration: Calibration) -> list[Any]:
+    """Each is copied, since a generator may fill one buffer again and again."""
+    if isinstance(calibration, Mapping):
+        raise Error("calibration takes several samples. Give a list of dicts from input names to arrays.")
+    return [copy.deepcopy(sample) for sample in (calibration() if callable(calibration) else calibration)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     quantize: str | None = None
-    calibration: Sequence[Feed] = ()
+    calibration: Sequence[Any] = ()
     integer_only: bool = False
     io_type: str = "float32"
     memory_budget: int | None = None

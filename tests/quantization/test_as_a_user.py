@@ -113,9 +113,9 @@ def test_bad_requests_write_nothing(model, path, options, message):
 
 
 def test_bad_calibration_files(model, path, tmp_path, command):
-    np.save(tmp_path / "bare.npy", IMAGE)
+    np.save(tmp_path / "bare.npy", IMAGE[0, 0])
     (tmp_path / "text.npz").write_text("1, 2, 3")
-    for name, message in (("bare.npy", "which input"), ("text.npz", "NumPy arrays"), ("none.npz", "cannot read")):
+    for name, message in (("bare.npy", "must have shape"), ("text.npz", "NumPy arrays"), ("none.npz", "cannot read")):
         error, _ = command("convert", model, "-o", path, "--quantize", "int8", "--calibration", tmp_path / name)
         assert message in error
         assert "--feed" not in error
@@ -258,3 +258,21 @@ def test_files_that_tensorflow_quantized_run(model, path, command, kind):
         assert decibels([expected], [y]) > 30
     if kind == "int8":
         assert len(json.loads(command("verify", model, path, "--json")[1])["layers"]) == 3
+
+
+def test_calibration_takes_what_tensorflows_converter_takes(model, tmp_path):
+    def refilled(wrap):
+        def representative_dataset():
+            buffer = np.empty_like(IMAGE)
+            for feed in FEEDS:
+                buffer[:] = feed["x"]
+                yield wrap(buffer)
+
+        return representative_dataset
+
+    def converted(calibration):
+        tfkiln.load(model).convert(tmp_path / "model.tflite", quantize="int8", calibration=calibration)
+        return (tmp_path / "model.tflite").read_bytes()
+
+    forms = [lambda x: [x], lambda x: [tf.constant(x)], lambda x: x, lambda x: ("serving_default", {"x": x})]
+    assert {converted(refilled(wrap)) for wrap in forms} == {converted(FEEDS)}

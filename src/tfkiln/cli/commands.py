@@ -97,14 +97,15 @@ def run(
     shape: Shapes = None,
 ) -> None:
     """Call the model once, and print or save its outputs."""
+    from tfkiln.cli import feeds
     from tfkiln.reports import outputs
 
-    values = options.read_feed(feed)
     with progress("Running"):
         loaded = open_model(model, signature, tag, input, output, shape)
-        results = loaded.compile(backend, threads=threads, allow_read=allow_read or ())(values)
+        compiled = loaded.compile(backend, threads=threads, allow_read=allow_read or ())
+        results = compiled(feeds.read_feed(feed, compiled.default.inputs))
     if out:
-        refuse_overwriting(out, [*loaded._program.source.files, *options.feed_files(feed)])
+        refuse_overwriting(out, [*loaded._program.source.files, *feeds.feed_files(feed)])
         outputs.save(results, out)
     else:
         show(outputs.as_lists(results) if as_json else None, outputs.as_text(results), as_json)
@@ -124,7 +125,7 @@ def convert(
     bound: Bounds = None,
     quantize: Annotated[str | None, typer.Option(help="fp16, int8-weights, int4-weights or int8.")] = None,
     calibration: Annotated[
-        list[str] | None, typer.Option(metavar="FILE.npz", help="int8, int4: sample inputs.")
+        list[str] | None, typer.Option(metavar="FILE", help="int8, int4: sample inputs, as for --feed.")
     ] = None,
     integer_only: Annotated[bool, typer.Option("--integer-only", help="int8: refuse to leave any float.")] = False,
     io_type: Annotated[str, typer.Option(help="int8: `int8` for inputs and outputs too.")] = "float32",
@@ -133,14 +134,13 @@ def convert(
 ) -> None:
     """Write the model as TFLite, a C library, StableHLO, a SavedModel, a GraphDef or MLIR."""
     refuse_overwriting(out, map(Path, calibration or ()))
-    samples = [options.read_feed([file]) for file in calibration or ()]
     with progress("Converting"):
         loaded = open_model(model, signature, tag, input, output, shape)
         loaded.convert(
             out,
             to,
             quantize=quantize,
-            calibration=samples,
+            calibration=[options.read_feed([file], loaded) for file in calibration or ()],
             integer_only=integer_only,
             io_type=io_type,
             memory_budget=memory_budget,
@@ -168,7 +168,7 @@ def verify(
 
     with progress("Verifying"):
         loaded = open_model(model, signature, tag, input, output, shape)
-        report = verification.verify(loaded, artifact, options.read_feed(feed), tolerance, seed)
+        report = verification.verify(loaded, artifact, options.read_feed(feed, loaded), tolerance, seed)
     show(report, verification.as_text(report), as_json)
     raise typer.Exit(0 if report["agrees"] else 1)
 
@@ -192,7 +192,7 @@ def bench(
 
     with progress("Measuring"):
         loaded = open_model(model, signature, tag, input, output, shape)
-        report = benchmark.bench(loaded, backend, options.read_feed(feed), seconds, threads)
+        report = benchmark.bench(loaded, backend, options.read_feed(feed, loaded), seconds, threads)
     show(report, benchmark.as_text(report), as_json)
 
 

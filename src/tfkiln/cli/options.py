@@ -13,6 +13,7 @@ from tfkiln.errors import Error, printable
 
 if TYPE_CHECKING:
     from tfkiln.api import Model
+    from tfkiln.ir import TensorType
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A SavedModel, a GraphDef, .mlir or .tflite.")]
 Signature = Annotated[str | None, typer.Option("--signature", metavar="KEY", help="Keep this signature alone.")]
@@ -26,7 +27,8 @@ Bounds = Annotated[
     list[str] | None, typer.Option("--bound", metavar="SIZE=N", help="The largest value of an open size, as time=512.")
 ]
 Feeds = Annotated[
-    list[str] | None, typer.Option("--feed", metavar="FILE.npz|NAME=FILE.npy", help="Input values, by name.")
+    list[str] | None,
+    typer.Option("--feed", metavar="[NAME=]FILE|NAME=VALUE", help="Inputs: NumPy, JSON, CSV, text, an image or WAV."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="How many threads native code may use.")]
@@ -56,35 +58,17 @@ def read_bounds(words: Bounds) -> dict[str, int]:
     return {name: int(value) for name, value in bounds.items()}
 
 
-def _name_and_file(word: str) -> tuple[str, Path]:
-    if Path(word).is_file() or "=" not in word:
-        return "", Path(word)
-    name, _, file = word.partition("=")
-    return name, Path(file)
+def read_feed(words: Feeds, model: "Model") -> dict[str, Any]:
+    """For any of the model's signatures. Where they differ about an input, the default one decides."""
+    from tfkiln.cli import feeds
 
-
-def feed_files(words: Feeds) -> list[Path]:
-    return [_name_and_file(word)[1] for word in words or ()]
-
-
-def read_feed(words: Feeds) -> dict[str, Any]:
-    import zipfile
-
-    import numpy as np
-
-    feed: dict[str, Any] = {}
-    for word in words or ():
-        name, file = _name_and_file(word)
-        try:
-            loaded = np.load(file)
-            if isinstance(loaded, np.ndarray) != bool(name):
-                raise Error(f"cannot tell which input {word} is for. Give FILE.npz or NAME=FILE.npy.")
-            feed |= {name: loaded} if name else dict(loaded)
-        except OSError as error:
-            raise Error(f"cannot read {file}: {error.strerror}.") from error
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise Error(f"{file} does not hold plain NumPy arrays. Write it with numpy.save or savez.") from error
-    return feed
+    module = model._module
+    inputs: dict[str, TensorType] = {}
+    for key in sorted(module.signatures, key=lambda key: key == "serving_default"):
+        signature = module.signatures[key]
+        arguments = module.functions[signature.function].arguments
+        inputs |= {name: argument.type for name, argument in zip(signature.inputs, arguments, strict=False)}
+    return feeds.read_feed(words, inputs)
 
 
 def show(report: Any, text: str, as_json: bool) -> None:

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tfkiln.backends.reference.target import Reference
-from tfkiln.errors import Error
+from tfkiln.errors import Error, check_choice
 from tfkiln.ir import Array, Function, Module, Stage, TensorType
 from tfkiln.ir.dtypes import plain_dtype
 from tfkiln.runtime.compiled import Compiled
-from tfkiln.runtime.feeds import as_array, gather_feed
+from tfkiln.runtime.feeds import as_array, gather_feed, whole_feed
 from tfkiln.runtime.jit import Jit
 
 Feed: TypeAlias = Mapping[str, Any]
@@ -36,16 +36,21 @@ class Samples:
         return [compiled.signatures[self.key](call) for call in self.calls[:most]]
 
 
-def samples_by_signature(module: Module, feeds: Sequence[Feed]) -> dict[str, Samples]:
-    """Each feed goes to the signatures whose inputs it names."""
+def samples_by_signature(module: Module, samples: Sequence[Any]) -> dict[str, Samples]:
+    """A sample is a dict, a list in the order of the inputs, a sole input's array, or a signature's key and a dict.
+
+    One without a key goes to each signature that it fits.
+    """
     calls: dict[str, list[Feed]] = {key: [] for key in module.signatures}
-    for number, feed in enumerate(feeds, 1):
-        if not isinstance(feed, Mapping):
-            raise Error("calibration takes feeds. Give a list of dicts from input names to arrays.")
+    for number, sample in enumerate(samples, 1):
+        keys = list(module.signatures)
+        if isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[1], Mapping):
+            check_choice("signature", sample[0], keys)
+            keys, sample = [sample[0]], sample[1]
         taken, refusals = False, []
-        for key in module.signatures:
+        for key in keys:
             try:
-                calls[key] += _calls(module, key, feed)
+                calls[key] += _calls(module, key, _as_feed(sample, module.signatures[key].inputs))
                 taken = True
             except Error as error:
                 refusals.append(f"for {key}, {error}" if len(calls) > 1 else str(error))
@@ -53,6 +58,14 @@ def samples_by_signature(module: Module, feeds: Sequence[Feed]) -> dict[str, Sam
             raise Error(f"calibration feed {number} does not fit: {' '.join(refusals)}")
     _check_values([array for some in calls.values() for call in some for array in call.values()])
     return {key: Samples(module, key, some) for key, some in calls.items()}
+
+
+def _as_feed(sample: Any, inputs: Sequence[str]) -> Feed:
+    if not isinstance(sample, list | tuple):
+        return whole_feed(sample, {}, inputs)
+    if len(sample) != len(inputs):
+        raise Error(f"it lists {len(sample)} values, but the inputs are {', '.join(inputs)}. Give a dict by name.")
+    return dict(zip(inputs, sample, strict=True))
 
 
 def _calls(module: Module, key: str, feed: Feed) -> list[Feed]:

@@ -62,6 +62,14 @@ def _as_bytes(name: str, given: Array) -> Array:
     return np.array(items, object).reshape(given.shape)
 
 
+def fits(type: TensorType, array: Array) -> bool:
+    """By rank and by fixed sizes."""
+    if type.dims is None:
+        return True
+    pairs = zip(type.dims, array.shape, strict=False)
+    return len(type.dims) == array.ndim and all(dim == size for dim, size in pairs if isinstance(dim, int))
+
+
 def check_shapes(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> None:
     sizes: dict[str, int] = {}
     for (name, type), array in zip(types.items(), arrays, strict=True):

@@ -17,7 +17,7 @@ from tfkiln.passes.quantize.trained import keep_trained_ranges
 from tfkiln.passes.quantize.units import INTEGER_ONLY, integer_unit, split_into_units
 from tfkiln.passes.quantize.weights import narrow_weights
 from tfkiln.passes.simplify.dead_code import remove_dead_code
-from tfkiln.runtime.calibration import Feed, Samples, samples_by_signature
+from tfkiln.runtime.calibration import Samples, samples_by_signature
 
 _LEAST_DECIBELS = 20
 """What rounding any one tensor must leave of the outputs."""
@@ -31,7 +31,7 @@ _FEWEST_VALUES = 500
 def quantize(
     module: Module,
     mode: str,
-    calibration: Sequence[Feed] = (),
+    calibration: Sequence[object] = (),
     *,
     throughout: bool = False,
     integer_only: bool = False,
