@@ -15,6 +15,7 @@ from tfkiln.passes.simplify.inlining import inline_calls, inline_calls_in
 from tfkiln.rewrite.passes import Instruments, Pass, on_each_function, run_passes
 from tfkiln.tf.passes.dataset_loops import reductions_to_loops
 from tfkiln.tf.passes.replicas import expand_replicas
+from tfkiln.tf.passes.stablehlo_calls import forward_stablehlo_arguments
 from tfkiln.tf.passes.static_tables import freeze_tables
 from tfkiln.tf.passes.to_regions import functional_to_regions
 from tfkiln.tf.walk import lower_function
@@ -39,6 +40,7 @@ def tf_passes() -> list[Pass]:
         expand_replicas,
         flatten,
         *tidy,
+        on_each_function(forward_stablehlo_arguments),
         freeze_tables,
         *state.PASSES,
         *tidy,

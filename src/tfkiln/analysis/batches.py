@@ -71,7 +71,8 @@ class _Batch:
         if op.name == "core.require":  # It must come out the same for any number of rows but 0.
             gap = op.attrs["right"] - op.attrs["left"]
             for_one_row = substitute(gap, {self.name: 1})
-            return gap in (for_one_row, for_one_row * symbol(self.name))
+            is_not_empty = op.attrs["relation"] == "<=" and gap == symbol(self.name) - 1
+            return is_not_empty or gap in (for_one_row, for_one_row * symbol(self.name))
         if self.name not in symbols_mentioned(op):
             return op.spec.pure  # Each part does it again.
         numbers = (attribute for key, attribute in op.attrs.items() if key not in ("shape", "sizes"))

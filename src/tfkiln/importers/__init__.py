@@ -23,12 +23,16 @@ def import_model(
     file = locate(Path(path))
     suffix = file.suffix.lower()
     tags, inputs, outputs = ([names] if isinstance(names, str) else names for names in (tags, inputs, outputs))
-    if suffix not in (".mlir", ".tflite"):
+    if suffix not in (".mlir", ".tflite", ".stablehlo"):
         from tfkiln.importers.tensorflow.files import import_tensorflow
 
         return import_tensorflow(file, signature, tags, inputs, outputs, with_gradients)
     if inputs or outputs:
         raise Error(f"a {suffix} file is cut only at its signatures. Leave out --input and --output.")
+    if suffix == ".stablehlo":
+        from tfkiln.importers.stablehlo import import_stablehlo
+
+        return import_stablehlo(file, signature)
     if suffix == ".mlir":
         from tfkiln.importers.mlir.modules import import_mlir
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from tfkiln.errors import Error, did_you_mean
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_MODEL_SUFFIXES = (".pb", ".pbtxt", ".meta", ".mlir", ".tflite", ".keras", ".h5")
+_MODEL_SUFFIXES = (".pb", ".pbtxt", ".meta", ".mlir", ".tflite", ".stablehlo", ".keras", ".h5")
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _EXPORT_KERAS = "import sys, keras; keras.saving.load_model(sys.argv[1], compile=False).export('exported')"
 _CHECKPOINT_PART = re.compile(r"\.(index|data-\d+-of-\d+)$")

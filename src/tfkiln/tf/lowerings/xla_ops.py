@@ -7,8 +7,8 @@ from typing import Any
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
-from tfkiln.errors import InvalidError, UnsupportedError
-from tfkiln.ir import DType
+from tfkiln.errors import Error, InvalidError, UnsupportedError
+from tfkiln.ir import Dim, DType, Op
 from tfkiln.ir.dims import max_dim
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.operands import expect, scalar, static_int, static_ints
@@ -54,21 +54,38 @@ def dot(
     return einsum(b, [x.astype(dtype), y.astype(dtype)], equation=f"{left},{''.join(right)}->{output}")
 
 
-def _padded(x: Tensor, value: Tensor, lows: Sequence[int], highs: Sequence[int], gaps: Sequence[int]) -> Tensor:
+@lowers("XlaCallModule")
+def call_module(b: Builder, operands: list[Tensor], *, op: Op) -> list[Tensor]:
+    from tfkiln.tf.stablehlo import calling
+
+    try:
+        program, name = calling.callee_of(op)
+    except Error as error:
+        raise UnsupportedError(str(error)) from error
+    results = calling.call_module(b, program, name, op.attrs.get("platforms", ()), operands)
+    expect(len(results) == len(op.results), f"its StableHLO gives {len(results)} results, and not {len(op.results)}")
+    return results
+
+
+def padded(x: Tensor, value: Tensor, lows: Sequence[Dim], highs: Sequence[Dim], gaps: Sequence[Dim]) -> Tensor:
     """`gaps` go between the elements, and negative padding cuts."""
     expect(len(lows) == len(highs) == len(gaps) == x.rank, "there must be one amount of padding for each axis")
-    for axis, (low, high, gap) in enumerate(zip(lows, highs, gaps, strict=True)):
-        spread = core.pad_along(core.expand_dims(x, axis + 1), axis + 1, 0, gap, value)
-        x = core.reshape(spread, core.with_dim(x.shape, axis, x.shape[axis] * (gap + 1)))
-        size = low + max_dim(x.shape[axis] - gap, 0) + high
+    for axis, gap in enumerate(gaps):
+        if gap != 0:
+            spread = core.pad_along(core.expand_dims(x, axis + 1), axis + 1, 0, gap, value)
+            x = core.reshape(spread, core.with_dim(x.shape, axis, x.shape[axis] * (gap + 1)))
+            x = core.slice_along(x, axis, 0, max_dim(x.shape[axis] - gap, 0))
+    sizes = [low + size + high for low, size, high in zip(lows, x.shape, highs, strict=True)]
+    x = core.pad(x, [(max_dim(low, 0), max_dim(high, 0)) for low, high in zip(lows, highs, strict=True)], value)
+    for axis, (low, size) in enumerate(zip(lows, sizes, strict=True)):
         x.builder.require(0, "<=", size, "a size cannot be {}", size)
-        x = core.slice_along(core.pad_along(x, axis, max(low, 0), max(high, 0), value), axis, max(-low, 0), size)
+        x = core.slice_along(x, axis, max_dim(-low, 0), size)
     return x
 
 
 @lowers("XlaPad")
 def pad(b: Builder, x: Tensor, value: Tensor, lows: Tensor, highs: Tensor, gaps: Tensor) -> Tensor:
-    return _padded(x, scalar(value), static_ints(lows), static_ints(highs), static_ints(gaps))
+    return padded(x, scalar(value), static_ints(lows), static_ints(highs), static_ints(gaps))
 
 
 @lowers("XlaConv", "XlaConvV2")
@@ -97,7 +114,7 @@ def conv(
     x, kernel = core.transpose(x.astype(dtype), axes(7, 11, 8)), core.transpose(kernel.astype(dtype), axes(6, 3, 4))
     amounts, ones = static_ints(padding), [1] * (x.rank - 2)
     gaps = [factor - 1 for factor in static_ints(input_dilations) or ones]
-    x = _padded(x, b.zeros((), dtype), [0, *amounts[::2], 0], [0, *amounts[1::2], 0], [0, *gaps, 0])
+    x = padded(x, b.zeros((), dtype), [0, *amounts[::2], 0], [0, *amounts[1::2], 0], [0, *gaps, 0])
     y = core.conv(x, kernel, static_ints(strides), ((0, 0),) * len(ones), static_ints(dilations), static_int(groups))
     return core.transpose(y, sorted(range(y.rank), key=axes(9, 12, 10).__getitem__))
 

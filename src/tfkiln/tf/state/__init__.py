@@ -2,7 +2,7 @@
 
 from tfkiln.rewrite.passes import Pass, on_each_function
 from tfkiln.tf.state.arrays import decompose_stacks, decompose_tensor_arrays
-from tfkiln.tf.state.freezing import freeze_variables
+from tfkiln.tf.state.freezing import drop_write_backs, freeze_variables
 from tfkiln.tf.state.handles import resolve_handles
 from tfkiln.tf.state.promotion import promote_variables
 from tfkiln.tf.state.seeded_ops import count_seeded_draws
@@ -14,6 +14,7 @@ PASSES: list[Pass] = [
     expose_accesses,
     count_seeded_draws,
     resolve_handles,
+    drop_write_backs,
     freeze_variables,
     promote_variables,
 ]

@@ -12,6 +12,21 @@ UNFROZEN = "tfkiln.unfrozen"
 _READS = ("tf.ReadVariableOp", "tf.VarIsInitializedOp")
 
 
+def drop_write_backs(module: Module) -> None:
+    """A variable that is only ever assigned what was read from it never changes."""
+    aliases = Aliases(module)
+    for name, variable in module.variables.items():
+        writes = [op for op in aliases.uses.get(name, ()) if op.name not in _READS]
+        if variable.load and all(_writes_back(aliases, op, name) for op in writes):
+            for op in writes:
+                op.erase()
+
+
+def _writes_back(aliases: Aliases, op: Op, name: str) -> bool:
+    read = op.operands[1].producer("tf.ReadVariableOp") if op.name == "tf.AssignVariableOp" else None
+    return read is not None and aliases.sole(op.operands[0]) == aliases.sole(read.operands[0]) == name
+
+
 def freeze_variables(module: Module) -> None:
     """Replace the reads of each variable that no entry point writes with its saved value, as a constant."""
     aliases = Aliases(module)

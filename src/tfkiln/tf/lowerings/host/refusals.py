@@ -23,14 +23,6 @@ def writer(b: Builder, *_: Any, op: Op) -> None:
     raise UnsupportedError(f"{op.kind} writes a file, which a model may not do.", _CUT)
 
 
-@lowers("XlaCallModule")
-def stablehlo(b: Builder, *_: Any) -> None:
-    raise UnsupportedError(
-        "XlaCallModule holds StableHLO, as jax2tf writes it, and no TensorFlow ops.",
-        "Export a Keras model with KERAS_BACKEND=tensorflow; run a JAX model with jax.export.",
-    )
-
-
 @lowers(*filter(re.compile("TPUEmbedding|SparseCore|^XlaSparseDense").search, op_registry()))
 def embedding_hardware(b: Builder, *_: Any, op: Op) -> None:
     raise UnsupportedError(
