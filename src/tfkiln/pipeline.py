@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tfkiln.core.broadcast_constraints import TangledSizesError
+from tfkiln.core.broadcast_constraints import TooManyConstraintsError
 from tfkiln.errors import BlockedError, Blocker, Error
 from tfkiln.ir import Function, Module, Signature, Stage, TensorType
 from tfkiln.ir.cloning import clone_function, clone_module
@@ -126,7 +126,7 @@ def _lower_under_constraints(source: Function, types: Sequence[TensorType] | Non
     while True:
         try:
             return lower_function(source, types, keep_unknown)
-        except TangledSizesError as error:
+        except TooManyConstraintsError as error:
             for first, *others in error.groups:
                 types = [type.substitute(dict.fromkeys(others, symbol(first))) for type in types]
 

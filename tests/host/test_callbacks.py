@@ -67,21 +67,21 @@ def test_host_ops_in_conditions_inner_loops_and_branches(backend):
 
 
 class Tally(tf.Module):
-    """Counts the turns of its loops in a table, so a turn that is repeated or skipped shows."""
+    """Counts the iterations of its loops in a table, so one that is repeated or skipped shows."""
 
     def __init__(self):
         self.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0)
 
     @tf.function(input_signature=[tf.TensorSpec([], tf.int32)] * 2, autograph=False)
-    def count(self, turns, limit):
-        def turn(i, seen):
+    def count(self, iterations, limit):
+        def step(i, seen):
             with tf.control_dependencies([tf.debugging.Assert(i < limit, ["over the limit", i])]):
                 total = self.table.lookup(tf.as_string(tf.minimum(i, 0))) + 1
             self.table.insert("0", total)
             return i + 1, seen.write(i, total)
 
         empty = tf.TensorArray(tf.int64, 0, dynamic_size=True, element_shape=[])
-        seen = tf.while_loop(lambda i, _: i * i < turns * turns, turn, (0, empty))[1]
+        seen = tf.while_loop(lambda i, _: i * i < iterations * iterations, step, (0, empty))[1]
         return {"seen": seen.stack(), "total": self.table.lookup(tf.constant("0"))}
 
 
@@ -90,10 +90,10 @@ def test_each_write_happens_once_though_a_list_grows_or_a_check_fails(backend, t
     tf.saved_model.save(tally, tmp_path, tally.count)
     run = tfkiln.load(tmp_path).compile(backend)
     assert not control_flow_on_host(run)
-    np.testing.assert_array_equal(run(turns=300, limit=1000)["seen"], np.arange(300) + 1)
+    np.testing.assert_array_equal(run(iterations=300, limit=1000)["seen"], np.arange(300) + 1)
     with pytest.raises(tfkiln.Error, match="over the limit"):
-        run(turns=300, limit=7)
-    assert run(turns=1, limit=1)["total"] == 308
+        run(iterations=300, limit=7)
+    assert run(iterations=1, limit=1)["total"] == 308
 
 
 class Ledger(tf.Module):
@@ -103,7 +103,7 @@ class Ledger(tf.Module):
         self.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0)
 
     @tf.function(input_signature=[tf.TensorSpec([], tf.int32)], autograph=False)
-    def audit(self, turns):
+    def audit(self, iterations):
         def read(i, total):
             return i + 1, total + tf.reshape(self.table.lookup(tf.as_string(i)), [])
 
@@ -111,9 +111,9 @@ class Ledger(tf.Module):
             self.table.insert(tf.as_string(i), tf.constant(1, tf.int64))
             return i + 1, seen.write(i, i)
 
-        before = tf.while_loop(lambda i, _: i < turns, read, (0, tf.constant(0, tf.int64)))[1]
+        before = tf.while_loop(lambda i, _: i < iterations, read, (0, tf.constant(0, tf.int64)))[1]
         empty = tf.TensorArray(tf.int32, 0, dynamic_size=True, element_shape=[])
-        seen = tf.while_loop(lambda i, _: i * i < turns * turns, write, (0, empty))[1]
+        seen = tf.while_loop(lambda i, _: i * i < iterations * iterations, write, (0, empty))[1]
         return {"before": before, "seen": seen.stack()}
 
 
@@ -121,4 +121,4 @@ def test_a_loop_does_not_read_what_a_later_one_writes_though_a_list_grows(backen
     ledger = Ledger()
     tf.saved_model.save(ledger, tmp_path, ledger.audit)
     run = tfkiln.load(tmp_path).compile(backend)
-    assert [run(turns=300)["before"] for _ in range(2)] == [0, 300]
+    assert [run(iterations=300)["before"] for _ in range(2)] == [0, 300]

@@ -143,7 +143,7 @@ def test_a_loop_with_a_branch_a_call_a_list_and_a_variable(flags, gone, kept, tm
     assert gone not in after and kept in after
 
 
-def test_shapes_are_joined_over_turns_and_calls():
+def test_shapes_are_joined_over_iterations_and_calls():
     types = [
         value.type.dims
         for value in parse_module(tfkiln.opt(PROGRAM, ["-tf-shape-inference"])).functions["main"].results

@@ -155,7 +155,7 @@ def test_stateful_distributions_by_rejection():
             assert (samples.mean(), samples.var()) == pytest.approx((0.7, 0.7), abs=0.07)
 
 
-def test_each_turn_of_a_loop_draws_afresh():
+def test_each_iteration_of_a_loop_draws_afresh():
     def function(x):
         def row(_):
             return tf.map_fn(lambda _: tf.cond(x[0] < 9, lambda: tf.random.uniform([4]), lambda: tf.zeros([4])), x)

@@ -23,7 +23,7 @@ def test_a_counter_below_zero_with_the_largest_limit():
 
 
 @pytest.mark.parametrize(("start", "other_limit"), [(0, 2**63 - 1), (0, 2**32), (1_700_000_000_000, 2**62)])
-def test_turns_are_counted_in_the_counters_own_type(start, other_limit):
+def test_iterations_are_counted_in_the_counters_own_type(start, other_limit):
     def program(end, other_end):
         initial = [tf.constant(start, tf.int64), 0]
         return tf.while_loop(lambda t, _: (t < end) & (t < other_end), lambda t, sum: [t + 1, sum + 2], initial)[1]
@@ -31,7 +31,7 @@ def test_turns_are_counted_in_the_counters_own_type(start, other_limit):
     agrees(program, np.int64(start + 5), np.int64(other_limit), shapes=["static"])
 
 
-def test_no_turn_is_counted_up_to_the_lowest_limit():
+def test_no_iteration_is_counted_up_to_the_lowest_limit():
     def program(end):
         return tf.while_loop(lambda i, _: i < end, lambda i, total: [i + 1, total + 3], [5, 0])[1]
 
@@ -88,7 +88,7 @@ def test_an_empty_slice_of_a_strided_slice():
     agrees(lambda x: x[::3][2:], normal(4), also=[(normal(7),), (normal(0),)])
 
 
-def test_a_loop_that_makes_no_turn_does_nothing_that_fails():
+def test_a_loop_that_never_runs_does_nothing_that_fails():
     def program(x, n):
         def step(i, total):
             return i + 1, total + 12 // n + 12 % n + tf.cast(x[n - 1] + tf.gather(x, n + 9), tf.int32) + 2 ** (n - 1)

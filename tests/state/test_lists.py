@@ -154,7 +154,7 @@ def test_uneven_elements():
     agrees(program, normal(4, 2), THREE, also=[(normal(5, 1), np.int32(5))])
 
 
-def test_elements_whose_size_changes_from_turn_to_turn():
+def test_elements_whose_size_changes_between_iterations():
     def program(x, n):
         return concat(loop(n, lambda _, x, items: [tf.concat([x, x + 1], 0), push(items, x)], x, empty())[1])
 

@@ -40,8 +40,8 @@ class State(NamedTuple):
 class Program:
     """Each action waits for `x` and then changes it, which puts side effects in one order in TensorFlow 1 too."""
 
-    def __init__(self, variable, turns):
-        self.variable, self.turns = variable, turns
+    def __init__(self, variable, iterations):
+        self.variable, self.iterations = variable, iterations
 
     def outputs(self, block, x):
         options = {"size": 0, "dynamic_size": True, "clear_after_read": False}
@@ -98,7 +98,7 @@ class Program:
         return self._loop(state, body, lambda i, _: i < 2)
 
     def count_to_input(self, state, body):
-        return self._loop(state, body, lambda i, _: i < self.turns)
+        return self._loop(state, body, lambda i, _: i < self.iterations)
 
     def until_data_says(self, state, body):
         return self._loop(state, body, lambda i, state: i < state.x[2] % 4)
@@ -126,10 +126,10 @@ def test_many_programs(form, block):
 
 def check(form, block):
     with tf1_graph() if form == "tf1" else nullcontext(tf.Graph()) as graph, graph.as_default():
-        x, turns = v1.placeholder(tf.int32, [3]), v1.placeholder(tf.int32, [])
-        program = Program((ref_variable if form == "tf1" else tf.Variable)([5, 6, 7]), turns)
+        x, iterations = v1.placeholder(tf.int32, [3]), v1.placeholder(tf.int32, [])
+        program = Program((ref_variable if form == "tf1" else tf.Variable)([5, 6, 7]), iterations)
         build = program.outputs if form == "tf1" else tf.function(program.outputs, autograph=False)
         outputs = [tf.identity(y) for y in build(block, x)]
-    feeds = [{x: np.int32([7, 20, 35]) + count, turns: np.array(count, np.int32)} for count in (3, 0, 2)]
+    feeds = [{x: np.int32([7, 20, 35]) + count, iterations: np.array(count, np.int32)} for count in (3, 0, 2)]
     with tempfile.TemporaryDirectory() as scratch:
         agrees_with_session(graph, outputs, feeds, Path(scratch))

@@ -62,8 +62,8 @@ def test_handles_that_are_chosen_at_run_time(tmp_path):
                 return i + 1, b, a
 
             picked = tf.cond(n > 2, lambda: tf.identity(fixed.handle), lambda: tf.identity(other.handle))
-            turns, a, b = tf.while_loop(lambda i, *_: i < n, swap, (0, first.handle, second.handle))
-            with tf.control_dependencies([turns]):
+            iterations, a, b = tf.while_loop(lambda i, *_: i < n, swap, (0, first.handle, second.handle))
+            with tf.control_dependencies([iterations]):
                 return read(a), read(b), read(picked)
 
         return function

@@ -67,7 +67,7 @@ def test_the_first_failed_check_stops_an_endless_loop(in_condition):
 
 
 def collect_even(b, count):
-    """Appends to one list on each turn, and to another on every other turn."""
+    """Appends to one list in each iteration, and to another in every second one."""
 
     def appended(buffer, length, value):
         row = core.broadcast_to(value.astype(F32), (1, *buffer.shape[1:]))

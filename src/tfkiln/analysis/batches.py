@@ -1,7 +1,7 @@
-"""Whether a function treats each row of a batch by itself, so that parts of the batch can be computed apart.
+"""Finds whether a function treats each row of a batch independently, so that parts of the batch can run separately.
 
-The batch is the named size that every result begins with. A value has it as exactly one axis, or does not depend on it.
-An op that is not listed here is taken to mix rows.
+The batch is the named size that every result begins with. Each value must have it as exactly one axis, or not depend on
+it at all. An op that is not listed here is assumed to mix rows.
 """
 
 from collections.abc import Callable, Iterable
@@ -68,13 +68,13 @@ class _Batch:
             return self._carries_rows(op)
         if op.role is Role.TERMINATOR or _only_checks(op):
             return True
-        if op.name == "core.require":  # It must come out the same for any number of rows but 0.
+        if op.name == "core.require":  # The requirement must hold or fail alike for every number of rows above 0.
             gap = op.attrs["right"] - op.attrs["left"]
             for_one_row = substitute(gap, {self.name: 1})
             is_not_empty = op.attrs["relation"] == "<=" and gap == symbol(self.name) - 1
             return is_not_empty or gap in (for_one_row, for_one_row * symbol(self.name))
         if self.name not in symbols_mentioned(op):
-            return op.spec.pure  # Each part does it again.
+            return op.spec.pure  # Every part of the batch will run it again.
         numbers = (attribute for key, attribute in op.attrs.items() if key not in ("shape", "sizes"))
         if any(self.name in dim.symbols for attribute in numbers for dim in symbolic_parts(attribute)):
             return False
@@ -114,7 +114,7 @@ class _Batch:
 
 
 def _only_checks(op: Op) -> bool:
-    """A check of all the rows fails just if that of some part does."""
+    """Whether `op` only feeds a check. A check of all the rows fails exactly when that of some part does."""
     if op.kind == "reduce" and op.attrs["kind"] == "all" and op.result.type.shape == ():
         return all(user.name == "core.check" for user in op.result.users)
     return op.name == "core.check"

@@ -1,6 +1,7 @@
-"""Upper bounds on every size in a function, from those that the user gives, for static memory and for budgets.
+"""Derives an upper bound on every size in a function from the bounds that the user gives.
 
-Nothing unsafe rests on them: a buffer that exceeds its slot is an error at run time.
+Static memory and memory budgets use them. Safety does not depend on them: a buffer that exceeds its slot is an error at
+run time.
 """
 
 import math
@@ -16,7 +17,10 @@ _ROUNDS = 3
 
 
 class Bounds:
-    """`given` may name an open size, an integer input, or a layer that makes a size depend on data."""
+    """The bounds of one function.
+
+    A key of `given` names an open size, an integer input, or a layer whose result has a size that depends on data.
+    """
 
     def __init__(self, function: Function, inputs: Sequence[str], given: Mapping[str, int]) -> None:
         self._given = given
@@ -25,13 +29,13 @@ class Bounds:
         self._counts = {name: x for name, x in zip(inputs, function.arguments, strict=False) if _is_count(x)}
         self._known: dict[str | Value, float] = {name: given.get(name, math.inf) for name in self._open}
         self._known |= {argument: given.get(name, math.inf) for name, argument in self._counts.items()}
-        self.turns: dict[Op, float] = {}
-        """The most that each loop can make."""
+        self.trip_counts: dict[Op, float] = {}
+        """The most iterations that each loop can run."""
         self._walk(function.body)
 
     @property
     def names(self) -> set[str]:
-        """All that can be bounded."""
+        """The names that `given` may use."""
         return {*self._open, *self._counts, *self._layers.values()}
 
     @property
@@ -40,19 +44,24 @@ class Bounds:
         return {key: int(bound) for key, bound in self._known.items() if isinstance(key, str) and bound < math.inf}
 
     def largest(self, dim: Dim) -> float:
-        """Infinite if there is no bound."""
+        """The upper bound of `dim`, or infinity if it has none."""
         return self._range(dim)[1]
 
     def blockers(self, needed: set[str]) -> Iterator[Blocker]:
-        """For the symbols among `needed` that have no bound. Open sizes come first, since others follow from them."""
+        """Explains which symbols among `needed` have no bound.
+
+        Open sizes come first, since the others follow from them.
+        """
         unbounded = sorted(name for name in needed if self._known.get(name, math.inf) == math.inf)
         missing = [name for name in self._open if name not in self._given] if unbounded else []
         for name in missing:
             yield Blocker(name, "this size is open, so memory has no bound.", f"Give one with --bound {name}=N.")
+        if missing:
+            return
         counts = "".join(
             f" If it follows `{name}`, --bound {name}=N will do." for name in self._counts if name not in self._given
         )
-        for layer in () if missing else (self._layers.get(name, "the model") for name in unbounded):
+        for layer in (self._layers.get(name, "the model") for name in unbounded):
             remedy = f"Give one with --bound {layer}=N.{counts}"
             yield Blocker(layer, "a size here depends on data, so its memory has no bound.", remedy)
 
@@ -121,10 +130,14 @@ class Bounds:
         self._known |= {key: max(first[key], second[key]) for key in first}
 
     def _loop(self, op: Op) -> None:
-        """What grows by a fixed step is worked out. Anything else must settle in a few rounds, or has no bound."""
+        """Bounds what a loop carries.
+
+        A value that grows by a fixed step gets the bound that the trip count implies. Any other must reach a fixed
+        point in a few rounds, or has no bound.
+        """
         counted, carried = counted_loop(op), self._passed(op, op.operands)
         trips = max(min(map(self._scalar, counted.limits)) - self._range(counted.start)[0], 0) if counted else math.inf
-        self.turns[op], steps = trips, dict(self._steps(op))
+        self.trip_counts[op], steps = trips, dict(self._steps(op))
         carried |= {key: carried[key] + (step * trips if step > 0 and trips else 0) for key, step in steps.items()}
         carried |= {name: min(carried[name], self._given.get(str(op.location), math.inf)) for name in op.binds}
         for round in range(_ROUNDS + len(carried)):
@@ -140,11 +153,12 @@ class Bounds:
         self._known |= carried
 
     def _steps(self, op: Op) -> Iterator[tuple[str | Value, float]]:
-        """What each turn adds to the counters and sizes that it adds a fixed amount to."""
+        """The counters and sizes that grow by a fixed amount in each iteration, with that amount."""
         body = op.blocks[1]
         for before, after, result in zip(body.arguments, body.yielded, op.results, strict=True):
             if (add := after.producer("core.add")) and before in add.operands:
-                step = scalar_dim(add.operands[add.operands[0] is before])
+                left, right = add.operands
+                step = scalar_dim(right if left is before else left)
                 if isinstance(step, int):
                     yield result, step
         for name, (result, axis) in symbol_sources(op.results).items():

@@ -7,10 +7,10 @@ from tfkiln.ir.dependencies import values_used
 
 
 def last_uses(block: Block, inherited: Iterable[Value] = ()) -> dict[Op, list[Value]]:
-    """For each op, the values that nothing after it needs, its own unused results among them.
+    """For each op, the values that nothing after it needs, including its own unused results.
 
-    These are the values that `block` defines, and those `inherited`: values from outside that die with the block's op,
-    which only a block that runs at most once may be given.
+    It covers the values that `block` defines, and those `inherited`, which are outer values whose last use is the
+    block's op. Only a block that runs at most once may inherit any.
     """
     mortal = {*block.arguments, *inherited, *(result for op in block for result in op.results)}
     dying = {}

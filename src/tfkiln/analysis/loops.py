@@ -71,7 +71,7 @@ def scalar_dim(value: Value) -> Dim | None:
 
 
 def counters(loop: Op) -> dict[int, Dim]:
-    """The carried scalars that go up by one on each turn from a known start, by slot."""
+    """The loop-carried scalars that go up by one in each iteration: the position of each, and its known start."""
     body, found = loop.blocks[1], {}
     for slot, (initial, before, after) in enumerate(zip(loop.operands, body.arguments, body.yielded, strict=True)):
         step, start = after.producer("core.add"), scalar_dim(initial)

@@ -24,7 +24,7 @@ def bytes_of(value: Value, sizes: Mapping[str, int]) -> int:
 def memory_profile(block: Block, sizes: Mapping[str, int]) -> dict[Op, int]:
     """The bytes that are live while each op runs, before any fusion or reuse in place."""
     live, profile, dying = sum(bytes_of(value, sizes) for value in block.arguments), {}, last_uses(block)
-    if block.op is None:  # A function's arguments are its caller's to free.
+    if block.op is None:  # The caller owns a function's arguments, so they stay live.
         dying = {op: [value for value in values if value.op] for op, values in dying.items()}
     for op in block:
         nested = max((peak_bytes(inner, sizes) for inner in op.blocks), default=0)

@@ -10,7 +10,7 @@ from tfkiln.ir import Array
 
 
 @dataclass
-class Damage:
+class SignalToNoise:
     """The energy of exact values and of the errors in their approximations, summed over the finite exact ones."""
 
     signal: float = 0.0
@@ -27,14 +27,14 @@ class Damage:
 
     @property
     def decibels(self) -> float:
-        """The signal-to-noise ratio. A wrong shape, or a NaN that should not be there, leaves none."""
+        """The signal-to-noise ratio. It is minus infinity after a wrong shape, or a NaN that should not be there."""
         if self.noise == 0:
             return math.inf
         return 10 * math.log10(self.signal / self.noise) if self.signal > 0 and self.noise < math.inf else -math.inf
 
 
 def decibels(exact: Sequence[Array], approximate: Sequence[Array]) -> float:
-    damage = Damage()
+    measured = SignalToNoise()
     for want, got in zip(exact, approximate, strict=True):
-        damage.add(want, got)
-    return damage.decibels
+        measured.add(want, got)
+    return measured.decibels

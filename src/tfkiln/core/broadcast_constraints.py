@@ -1,7 +1,7 @@
-"""Notices when sizes of different inputs, which may broadcast against each other, have made a model's shapes unwieldy.
+"""Notices when the constraints that sizes broadcast against each other have made a model's shapes unwieldy.
 
 A transformer's tokens and mask each have a batch and a length of their own. Either batch might be 1, so every later
-size becomes a formula over both, and grows with each layer. The cure is to lower again with those sizes taken as equal.
+size becomes a formula over both, and grows with each layer. The remedy is to lower again with those sizes equal.
 """
 
 from collections.abc import Iterator
@@ -12,13 +12,15 @@ from tfkiln.ir.dims import symbol_name, terms_of
 _MOST_TOLERATED = 8
 
 
-class TangledSizesError(Exception):
+class TooManyConstraintsError(Exception):
+    """Each of `groups` names sizes that broadcast against each other, and that should be taken as equal."""
+
     def __init__(self, groups: set[tuple[str, ...]]) -> None:
         self.groups = sorted(groups)
 
 
-class Tangles:
-    """Counts the requirements on a broadcast of named sizes."""
+class BroadcastConstraints:
+    """Counts the requirements that mention a broadcast of named sizes, and raises once there are too many."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -29,7 +31,7 @@ class Tangles:
             self._groups |= groups
             self._count += 1
             if self._count > _MOST_TOLERATED:
-                raise TangledSizesError(self._groups)
+                raise TooManyConstraintsError(self._groups)
 
 
 def _broadcast_groups(dim: Dim) -> Iterator[tuple[str, ...]]:

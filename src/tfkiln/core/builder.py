@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tfkiln.core import folding
-from tfkiln.core.broadcast_constraints import Tangles
+from tfkiln.core.broadcast_constraints import BroadcastConstraints
 from tfkiln.core.definitions import DEFINITIONS, Definition
 from tfkiln.core.failures import fill_in
 from tfkiln.core.tensor import Operand, Tensor
@@ -30,9 +30,10 @@ class NotConstantError(Exception):
 
 
 class Builder:
-    """Appends to `function`'s body, or inserts before the op `before`. With `eager`, it folds at any size.
+    """Appends to `function`'s body, or inserts before the op `before`.
 
-    `exact_sizes` is for a pass that computes with sizes itself, and means its integers never to wrap around.
+    With `eager`, it folds constants of any size. `exact_sizes` is for a pass that does its own arithmetic on sizes, and
+    whose integers never wrap around.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Builder:
         self.eager = eager
         self._emitted: ChainMap[Any, Op] = ChainMap()
         self._entries = folding.Entries(exact_sizes)
-        self._tangles = Tangles()
+        self._broadcasts = BroadcastConstraints()
 
     def wrap(self, value: Value) -> Tensor:
         return Tensor(self, value)
@@ -55,7 +56,7 @@ class Builder:
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[list[Tensor]]:
-        """Append to a nested block for a while. Gives its arguments."""
+        """Append to a nested block within the `with` statement, which gives that block's arguments."""
         outside = self.block, self.before, self._emitted, self.location
         self.block, self.before, self._emitted = block, None, self._emitted.new_child()
         try:
@@ -72,7 +73,7 @@ class Builder:
         blocks: Iterable[Block] = (),
         binds: tuple[str, ...] = (),
     ) -> list[Tensor]:
-        """Insert an op of any vocabulary just as it is described."""
+        """Insert an op of any vocabulary exactly as described, with no type inference and no folding."""
         values, regions = [operand.value for operand in operands], [Region(block) for block in blocks]
         op = self.block.insert(Op(name, values, types, attrs, regions, self.location, binds), self.before)
         return [Tensor(self, result) for result in op.results]
@@ -156,7 +157,7 @@ class Builder:
         return self.from_dims(dims, dtype)
 
     def full(self, shape: Sequence[Dim], value: Operand, dtype: DType = I32) -> Tensor:
-        """`dtype` is for a `value` that is not a tensor."""
+        """A tensor filled with `value`. `dtype` is used only if `value` is not a tensor."""
         scalar = self.tensor(value, dtype)
         return self.emit("broadcast", scalar, shape=tuple(shape)) if shape else scalar
 
@@ -193,7 +194,10 @@ class Builder:
         return known
 
     def dims(self, x: Tensor) -> Shape:
-        """The entries of a small integer tensor as sizes: none negative, with symbols for those that depend on data."""
+        """The entries of a small integer tensor as sizes.
+
+        They are required not to be negative, and each that depends on data is bound to a new symbol.
+        """
         dims = []
         for entry, known in zip(self._flat_entries(x), self.known_entries(x), strict=True):
             dim = self._bind(self._element(entry)) if known is None else known
@@ -234,7 +238,7 @@ class Builder:
             return
         if provably_different(left, right) if relation == "==" else provably_le(right + 1, left):
             raise InvalidError(fill_in(message, shown))
-        self._tangles.note(left, right)
+        self._broadcasts.note(left, right)
         self.emit_all("require", left=left, relation=relation, right=right, message=message, shown=shown)
 
     def require_broadcastable(self, left: Shape, right: Shape) -> None:
@@ -243,6 +247,6 @@ class Builder:
                 self.require((a - 1) * (b - 1) * (a - b), "==", 0, "shapes {} and {} do not broadcast", left, right)
 
     def unify(self, a: Dim, b: Dim, message: str, *shown: Dim | Shape) -> Dim:
-        """Require two sizes to be equal, and give the plainer spelling."""
+        """Require two sizes to be equal, and give the simpler of the two expressions."""
         self.require(a, "==", b, message, *shown)
         return min(a, b, key=lambda dim: -math.inf if isinstance(dim, int) else symbol_name(dim) is None)

@@ -13,7 +13,10 @@ from tfkiln.ir.dtypes import VARIANT
 
 
 class Compound(ABC):
-    """Immutable. Loops and branches carry its leaves, once all the ways into them agree on a layout."""
+    """An immutable value made of tensors, its leaves.
+
+    A loop or a branch carries the leaves, once all the paths into it agree on the layout.
+    """
 
     dtype = VARIANT
 
@@ -25,18 +28,18 @@ class Compound(ABC):
     @property
     @abstractmethod
     def layout(self) -> Hashable:
-        """All but the leaves. Equal layouts have equally many leaves, of the same dtypes."""
+        """Everything about it except its leaves. Equal layouts have equally many leaves, of the same dtypes."""
 
     @abstractmethod
     def leaves(self) -> list[Tensor]: ...
 
     @abstractmethod
     def with_leaves(self, leaves: Iterator[Tensor]) -> Compound:
-        """The same layout around the next tensors of `leaves`."""
+        """A value of the same layout, whose leaves are the next tensors of `leaves`."""
 
     @abstractmethod
     def widen(self, b: Builder, other: Lowered, unbound: Set[str]) -> Lowered:
-        """This value in the plainest layout that could also hold `other`; itself, if it is that already.
+        """This value in the simplest layout that could also hold `other`, which may be the layout that it has.
 
         `other` is from another block: only its layout and types may be used, and none of the symbols in `unbound`.
         """

@@ -1,7 +1,7 @@
-"""Loops and branches, built by tracing Python functions. Where the shapes that meet differ, the op binds a symbol.
+"""Loops and branches, built by tracing Python functions. Where two paths give different sizes, the op binds a symbol.
 
-A loop's `binds` name the sizes that change as it runs: the same symbol stands in both regions' arguments and in the
-results, and takes its value from whatever is passed there. A branch's stand in its results alone.
+A loop's `binds` name the sizes that change as it runs. The same symbol appears in both regions' arguments and in the
+results, and takes its value from whatever is passed there. A branch's symbols appear only in its results.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -25,7 +25,10 @@ _MOST_WIDENINGS = 16
 def while_loop(
     b: Builder, proceed: Callable[..., Tensor], step: Callable[..., Sequence[Lowered]], initial: Sequence[Lowered]
 ) -> list[Any]:
-    """`step` is traced until the types that it gives are those that it was given, so it must have no other effect."""
+    """Run `step` on the loop-carried values for as long as `proceed` gives true, and give their final values.
+
+    `step` is traced again until the types that it gives are those that it was given, so it must have no other effect.
+    """
     values = list(initial)
     for _ in range(_MOST_WIDENINGS):
         loop = _Loop(b, values)
@@ -38,19 +41,22 @@ def while_loop(
             return loop.finish(proceed, body, results)
         values = widen_all(b, values, results, {*loop.binds, *_bound_in(body)})
         body.discard()
-    raise UnsupportedError("this loop nests its lists deeper on each turn.", "Keep the elements in one flat list.")
+    raise UnsupportedError("this loop nests its lists deeper in each iteration.", "Keep the elements in one flat list.")
 
 
 def for_loop(
     b: Builder, count: Operand, step: Callable[..., Sequence[Lowered]], initial: Sequence[Lowered]
 ) -> list[Any]:
-    """`step` takes the int32 index, then the carried values."""
+    """Run `step` `count` times.
+
+    It takes the int32 index and then the loop-carried values, and gives their next values.
+    """
     start = b.constant(0, I32)
     return while_loop(b, lambda i, *_: i < count, lambda i, *rest: [i + 1, *step(i, *rest)], [start, *initial])[1:]
 
 
 class _Loop:
-    """A guess at what a loop carries, which only ever gets more general."""
+    """The types of the loop-carried values as far as they are known. They only ever become more general."""
 
     def __init__(self, b: Builder, initial: list[Lowered]) -> None:
         self.b = b
@@ -66,7 +72,7 @@ class _Loop:
         }
 
     def settle(self, step: Callable[..., Sequence[Lowered]]) -> tuple[Block, list[Lowered]]:
-        """Trace the body until its types stay as they are, or until it needs another layout."""
+        """Trace the body until its types reach a fixed point, or until a list needs another layout."""
         while True:
             body = Block(self.types.values())
             try:
@@ -97,7 +103,7 @@ class _Loop:
         return with_leaves(self.initial, [given.get(index, leaf) for index, leaf in enumerate(self.leaves)])
 
     def _generalise(self, results: list[Tensor]) -> bool:
-        """Make room for `results`, and say whether that changed anything."""
+        """Widen the types so that they cover `results`, and say whether that changed anything."""
         join = _Join(self.b, reusable=self.binds)
         types = {
             index: join(self.types.get(index, leaf.type), result.type)

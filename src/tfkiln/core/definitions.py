@@ -20,13 +20,13 @@ class Definition:
 
     kind: str
     infer: Callable[..., TensorType | Sequence[TensorType]]
-    """From operand types to result types. It asserts what the op's builder function has made sure of."""
+    """From operand types to result types. It may assert what the op's builder function has already checked."""
     evaluate: Callable[..., Any] | None = None
-    """On NumPy arrays, which it must not write to."""
+    """Computes the results from NumPy arrays, which it must not write to."""
     expand: Callable[..., Any] | None = None
-    """On a builder, then tensors."""
+    """Builds the results from simpler ops. It takes a builder, and then the operands as tensors."""
     on_dims: Callable[..., Any] | None = None
-    """On object arrays of symbolic dimensions; gives None where the answer is not known."""
+    """Computes the result from object arrays of symbolic dimensions, or gives None where it is not known."""
     moves_data: bool = False
     """It only rearranges elements, so `evaluate` works on any objects."""
     elementwise: bool = False

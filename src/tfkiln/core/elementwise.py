@@ -1,4 +1,4 @@
-"""Elementwise primitives. Operands share a dtype; integers wrap around; `max` and `min` pass NaN on."""
+"""Elementwise ops. Their operands share a dtype, integers wrap around, and `max` and `min` propagate NaN."""
 
 import math
 from collections.abc import Callable
@@ -36,7 +36,11 @@ def define_elementwise(
     on_dims: Callable[..., Any] | None = None,
     **rules: Any,
 ) -> None:
-    """`on_dims` is for one element, and gives None where the answer is not known."""
+    """Define an op whose operands broadcast.
+
+    `dtype` gives the result's dtype from the operands'. `on_dims` computes one element from symbolic dimensions, and
+    gives None where the answer is not known.
+    """
 
     def infer(*types: TensorType, **_: Any) -> TensorType:
         assert all(type.dtype == types[0].dtype for type in types), f"{kind} of {types}"
@@ -165,7 +169,7 @@ define(
     elementwise=True,
 )
 
-# Between types of one width.
+# The two types have the same width.
 define(
     "bitcast",
     lambda x, dtype: TensorType(dtype, x.shape),
@@ -182,7 +186,7 @@ equal, not_equal, make_complex = binary("equal"), binary("not_equal"), binary("c
 
 
 def select(condition: Tensor, x: Operand, y: Operand) -> Tensor:
-    """At least one of `x` and `y` is a tensor."""
+    """`x` where `condition` holds, and `y` elsewhere. At least one of them must be a tensor."""
     return condition.builder.elementwise("select", condition, x, y)
 
 

@@ -20,7 +20,7 @@ def _expand_fake_quant(
     _: Builder, x: Tensor, low: Tensor, high: Tensor, bits: int, narrow_range: bool, by_inverse: bool
 ) -> Tensor:
     least, most, step = nudged(low, high, bits, narrow_range)
-    inverse = select(equal(low, high), 1, ((1 << bits) - 1 - narrow_range) / (high - low))
+    inverse = select(equal(low, high), 1, ((1 << bits) - 1 - int(narrow_range)) / (high - low))
 
     def in_steps(distance: Tensor) -> Tensor:
         return unfused(distance * inverse) if by_inverse else distance / step
@@ -32,9 +32,9 @@ define("fake_quant", same_type, expand=_expand_fake_quant)
 
 
 def fake_quant(x: Tensor, low: Tensor, high: Tensor, bits: int, narrow_range: bool, by_inverse: bool = False) -> Tensor:
-    """`low` and `high` are scalars, or vectors along the last axis.
+    """Round `x` to one of `2 ** bits` levels from `low` to `high`, which are scalars or vectors along the last axis.
 
-    One of TensorFlow's kernels divides by the step, and the others multiply `by_inverse`. That decides ties, and
-    pixels scaled to [-1, 1] are all ties.
+    One of TensorFlow's kernels divides by the step, and the others multiply by its inverse, as `by_inverse` asks. The
+    choice decides ties, and that matters because pixels scaled to [-1, 1] are all ties.
     """
     return x.builder.emit("fake_quant", x, low, high, bits=bits, narrow_range=narrow_range, by_inverse=by_inverse)

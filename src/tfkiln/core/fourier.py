@@ -27,7 +27,7 @@ _LARGEST_FACTOR = 64
 
 @dataclass(frozen=True)
 class _Parts:
-    """A complex tensor as two real ones, which every target can compute with."""
+    """A complex tensor as its real and imaginary parts, which every target can compute with."""
 
     real: Tensor
     imag: Tensor
@@ -53,8 +53,8 @@ def _roots_of_unity(powers: Tensor, order: Dim, dtype: DType) -> _Parts:
     if powers.constant is not None and isinstance(order, int):
         angles = powers.constant % order * (-2 * math.pi / order)
         return _Parts(b.constant(np.cos(angles), dtype), b.constant(np.sin(angles), dtype))
-    turns = (powers % order).astype(dtype) / order
-    return _Parts(cos(turns * (2 * math.pi)), sin(turns * (-2 * math.pi)))
+    cycles = (powers % order).astype(dtype) / order
+    return _Parts(cos(cycles * (2 * math.pi)), sin(cycles * (-2 * math.pi)))
 
 
 def _steps(b: Builder, count: Dim) -> Tensor:
@@ -68,7 +68,7 @@ def _twiddles(b: Builder, rows: Dim, columns: Dim, order: Dim, dtype: DType) -> 
 
 
 def _factors(length: int) -> list[int] | None:
-    """Few factors of similar size, none too large for a dense matrix."""
+    """Splits `length` into a few factors of similar size, none too large for a dense matrix."""
     if length <= _LARGEST_FACTOR:
         return [length]
     ideal = length ** (1 / math.ceil(math.log(length, _LARGEST_FACTOR)))
@@ -81,7 +81,7 @@ def _factors(length: int) -> list[int] | None:
 
 
 def _split_transform(x: _Parts, factors: Sequence[Dim]) -> _Parts:
-    """Of the rows of a matrix, whose length is the product of `factors`."""
+    """Cooley and Tukey's transform of the rows of a matrix, whose length is the product of `factors`."""
     b, dtype, (count, length) = x.real.builder, x.real.dtype, x.real.shape
     first, rest = factors[0], product(factors[1:])
     dense = _twiddles(b, first, first, first, dtype)
@@ -167,12 +167,12 @@ define(
 
 
 def fft(x: Tensor, inverse: bool = False) -> Tensor:
-    """The inverse divides by the length."""
+    """The complex transform of the last axis. The inverse divides by the length."""
     return x.builder.emit("fft", x, inverse=inverse)
 
 
 def rfft(x: Tensor) -> Tensor:
-    """The frequencies of a real signal that are not negative."""
+    """The transform of a real signal, at the frequencies that are not negative."""
     x.builder.require(1, "<=", x.shape[-1], "cannot transform an empty signal")
     return x.builder.emit("rfft", x)
 

@@ -131,7 +131,7 @@ define(
 
 
 def grow(x: Tensor, rows: Tensor) -> Tensor:
-    """`x`, followed by zeros if it needs them to have at least `rows` rows. How many more is the target's choice."""
+    """`x` with at least `rows` rows, with zeros appended if needed. A target may append more than is needed."""
     return x.builder.emit("grow", x, rows)
 
 
@@ -149,4 +149,4 @@ IN_PLACE: dict[str, Callable[..., Array]] = {
     "core.dynamic_update_slice": update_window,
     "core.grow": enlarged,
 }
-"""The ops whose result can take over their first operand's memory, each with an evaluation that does."""
+"""The ops whose result can reuse their first operand's memory, each with an evaluation that works in place."""

@@ -19,7 +19,7 @@ def kernel_gradient(
     dilations: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """One product for each position in the window, between what that position saw and the gradient."""
+    """One matrix product for each position in the window: of the inputs at that position, and the gradient."""
     depth, outputs, count = x.shape[-1] // groups, gradient.shape[-1], product(gradient.shape[:-1])
     rows = reshape(gradient, (count, groups, outputs // groups))
 

@@ -30,7 +30,7 @@ define("reshape", _retyped, evaluate=lambda x, shape: x.reshape(shape), moves_da
 
 
 def reshape(x: Tensor, shape: Iterable[Dim]) -> Tensor:
-    """One size may be -1."""
+    """The same elements in another shape. One size may be -1, as in NumPy."""
     b, shape = x.builder, tuple(shape)
     asked = shape
     if -1 in shape:
@@ -41,7 +41,7 @@ def reshape(x: Tensor, shape: Iterable[Dim]) -> Tensor:
 
 
 def conform(x: Tensor, shape: Iterable[Dim], what: str = "a tensor") -> Tensor:
-    """Require `x` to have this shape, and spell its type so."""
+    """Require `x` to have this shape, and give it with exactly this shape in its type."""
     shape = tuple(shape)
     if len(shape) != x.rank:
         raise InvalidError(f"{what} has shape {list(x.shape)}, where {list(shape)} is needed")
@@ -123,7 +123,7 @@ define("slice", lambda x, starts, sizes, strides: _retyped(x, sizes), evaluate=_
 
 
 def slice_along(x: Tensor, axis: int, start: Dim, size: Dim, stride: int = 1) -> Tensor:
-    """The caller vouches for the bounds."""
+    """A slice of one axis. The caller must have made sure that it is within bounds."""
     return x[(slice(None),) * normal_axis(axis, x.rank) + (slice(start, start + size * stride, stride),)]
 
 

@@ -33,10 +33,16 @@ def _accumulable(x: Array) -> Array:
     return x.astype(np.float32) if dtype_of(x) in (F16, BF16) else x
 
 
+def contracted_axes(x_rank: int, y_rank: int, transpose_x: bool, transpose_y: bool) -> tuple[int, int]:
+    """The axis of each factor along which a matrix product sums."""
+    return x_rank - (2 if transpose_x else 1), y_rank - (1 if transpose_y else 2)
+
+
 def _matmul_type(x: TensorType, y: TensorType, transpose_x: bool, transpose_y: bool) -> TensorType:
-    rows, depth = x.shape[-2:][:: -1 if transpose_x else 1]
-    also_depth, columns = y.shape[-2:][:: -1 if transpose_y else 1]
-    assert x.dtype == y.dtype and depth == also_depth and y.shape[:-2] in ((), x.shape[:-2]), f"matmul of {x}, {y}"
+    x_axis, y_axis = contracted_axes(len(x.shape), len(y.shape), transpose_x, transpose_y)
+    assert x.dtype == y.dtype and x.shape[x_axis] == y.shape[y_axis], f"matmul of {x}, {y}"
+    assert y.shape[:-2] in ((), x.shape[:-2]), f"matmul of {x}, {y}"
+    rows, columns = x.shape[-1 if transpose_x else -2], y.shape[-2 if transpose_y else -1]
     return TensorType(x.dtype, (*x.shape[:-2], rows, columns))
 
 
@@ -50,11 +56,11 @@ define("matmul", _matmul_type, evaluate=_matmul)
 
 
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
-    """Batch dimensions broadcast."""
+    """A matrix product of the last two axes. The axes before those broadcast."""
     b = x.builder
     if min(x.rank, y.rank) < 2:
         raise InvalidError(f"cannot multiply shapes {list(x.shape)} and {list(y.shape)} as matrices")
-    x_axis, y_axis = x.rank - 1 - transpose_x, y.rank - 2 + transpose_y
+    x_axis, y_axis = contracted_axes(x.rank, y.rank, transpose_x, transpose_y)
     depth = b.unify(x.shape[x_axis], y.shape[y_axis], "cannot multiply shapes {} and {}", x.shape, y.shape)
     x, y = conform(x, with_dim(x.shape, x_axis, depth)), conform(y, with_dim(y.shape, y_axis, depth))
     b.require_broadcastable(x.shape[:-2], y.shape[:-2])
@@ -113,7 +119,7 @@ def _expand_conv_transpose(
     dilations: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """One convolution at the small size gives each phase of the stride channels of its own, which then interleave."""
+    """Convolves once at the input's size, with channels for each phase of the stride, and then interleaves those."""
     count, depth = len(strides), kernel.shape[-2]
     gaps = [gap if stride == 1 else 1 for gap, stride in zip(dilations, strides, strict=True)]
     for axis in (axis for axis in range(count) if gaps[axis] != dilations[axis]):

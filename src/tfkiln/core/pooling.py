@@ -32,7 +32,7 @@ def window_views(
 
 
 def first_holders(views: Iterable[Tensor], best: Tensor) -> list[Tensor]:
-    """For each view, where it is the first to hold `best`."""
+    """For each view, a mask of the positions at which it is the first view to equal `best`."""
     holders, taken = [], None
     for view in views:
         holds = equal(view, best)
@@ -49,7 +49,10 @@ def overlap_add(
     padding: Padding,
     dilations: Sequence[int] | None = None,
 ) -> Tensor:
-    """The transpose of taking the views of an input of size `spatial`."""
+    """Adds up one piece for each position in the window, into a tensor of size `spatial`.
+
+    It transposes `window_views`.
+    """
     axes = zip(itertools.count(1), spatial, window, strides, padding, dilations or itertools.repeat(1), strict=False)
     for axis, size, span, stride, (low, high), gap in reversed(list(axes)):
         cells, lines = ceil_div(low + size + high, stride), range(0, len(pieces), span)
@@ -59,7 +62,9 @@ def overlap_add(
 
 
 def _overlap_along(axis: int, pieces: Sequence[Tensor], cells: Dim, stride: int, gap: int) -> Tensor:
-    """Pieces that land on the same phase of the stride are added at the small size, then the phases interleave."""
+    """Along one axis: pieces that land on the same phase of the stride are added first, then the phases are
+    interleaved.
+    """
     phases: list[list[Tensor]] = [[] for _ in range(stride)]
     for position, piece in enumerate(pieces):
         shift, phase = divmod(position * gap, stride)

@@ -29,7 +29,7 @@ class Grid:
 
     @staticmethod
     def of(op: Op) -> "Grid":
-        """Of a `quantise` or a `dequantise`."""
+        """The grid of a `quantise` or a `dequantise` op."""
         return Grid(op.attrs["scale"], op.attrs["zero_point"])
 
     def levels(self, x: Array) -> Array:
@@ -62,10 +62,11 @@ def dequantize(q: Tensor, grid: Grid) -> Tensor:
 
 @dataclass(frozen=True)
 class NarrowWeights:
-    """float32 weights, stored as float16 with no scales, or as int8 `values` of which `bits` are used, times `scales`.
+    """float32 weights in fewer bits: float16 with no scales, or int8 `values`, of which `bits` are used, times
+    `scales`.
 
-    `scales` is positive and has the rank of `values`. Each of its sizes divides theirs: it is 1 on an axis that shares
-    a scale, and depth / block on one that is cut into blocks.
+    `scales` is positive and has the rank of `values`, and each of its sizes divides the matching size of `values`. It
+    is 1 on an axis that shares one scale, and depth / block on an axis that is cut into blocks.
     """
 
     values: Array

@@ -57,7 +57,7 @@ class Philox:
         return stack(words, -1)
 
     def integers(self, shape: Shape, bits: int) -> Tensor:
-        """Unsigned, of 32 or 64 bits."""
+        """Random unsigned integers, of 32 or 64 bits."""
         words = self.words(product(shape) * (bits // 32))
         return _first(words if bits == 32 else joined(*_pairs(words)), shape)
 
@@ -69,7 +69,7 @@ class Philox:
         return _first(samples, shape).astype(dtype)
 
     def words(self, count: Dim) -> Tensor:
-        """At least that many."""
+        """At least `count` random words."""
         return flatten(self.blocks(self.key.builder.iota(ceil_div(count, 4))))
 
     def _truncated(self, count: Dim, dtype: DType) -> Tensor:
@@ -94,7 +94,7 @@ def _pairs(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def uniform(words: Tensor, dtype: DType) -> Tensor:
-    """In [0, 1), from as many bits as the mantissa has."""
+    """Floats in [0, 1), each made from as many bits as its mantissa has."""
     if dtype == F64:
         high, low = _pairs(words)
         return bitcast(joined(low, (high & 0xFFFFF) | 0x3FF00000), F64) - 1

@@ -61,7 +61,7 @@ def reduce(x: Tensor, kind: Reduction, axes: Iterable[int] | None = None, keepdi
 
 
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
-    """The gradient of a broadcast from `shape`, with no need to know which of its open sizes are 1."""
+    """Sum `x` down to `shape`, which is the gradient of a broadcast. It need not be known which open sizes are 1."""
     b, x = x.builder, reduce(x, "sum", range(x.rank - len(shape)))
     x = reduce(x, "sum", [axis for axis, size in enumerate(shape) if size == 1 != x.shape[axis]], keepdims=True)
     for axis, size in enumerate(shape):
@@ -82,7 +82,7 @@ define("mean", _reduced_type, expand=_expand_mean)
 
 
 def mean(x: Tensor, axes: Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
-    """Of floats or complex numbers."""
+    """The mean along `axes`, for floats or complex numbers."""
     return _reduction("mean", x, axes, keepdims)
 
 
@@ -110,7 +110,7 @@ define(
 
 
 def cumulative(x: Tensor, kind: Literal["sum", "prod", "max", "min"], axis: int) -> Tensor:
-    """Inclusive, and forwards."""
+    """An inclusive scan, forwards along `axis`."""
     return x.builder.emit("cumulative", x, kind=kind, axis=normal_axis(axis, x.rank))
 
 

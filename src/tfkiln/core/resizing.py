@@ -16,7 +16,7 @@ from tfkiln.ir.dtypes import F32, I32
 
 @dataclass(frozen=True)
 class Sampling:
-    """Where the `count` samples of one axis fall among the `extent` that it had."""
+    """Where the `count` samples of one axis fall among its original `extent` pixels."""
 
     b: Builder
     extent: Dim
@@ -71,7 +71,7 @@ define("resize", _resize_type, expand=_expand_resize)
 def resize(
     x: Tensor, size: Shape, method: Literal["bilinear", "nearest"], align_corners: bool, half_pixel_centers: bool
 ) -> Tensor:
-    """Neither the image nor the result is empty."""
+    """Resize images. Neither they nor the result may be empty."""
     if size == x.shape[1:3]:
         return x
     alignment = {"align_corners": align_corners, "half_pixel_centers": half_pixel_centers}

@@ -1,4 +1,4 @@
-"""Rounding just where, and just as, TensorFlow's kernels do."""
+"""Rounding at the same points, and in the same way, as TensorFlow's kernels."""
 
 from tfkiln.core.elementwise import floor, minimum, select
 from tfkiln.core.tensor import Tensor
@@ -14,8 +14,9 @@ def round_half_away(x: Tensor) -> Tensor:
 
 
 def unfused(product: Tensor) -> Tensor:
-    """A product that is rounded before anything is added to it.
+    """Force a product to be rounded before anything is added to it.
 
-    A compiler may fuse the two in one use of a position and not in another, and then they disagree about its floor.
+    Otherwise a compiler may use a fused multiply-add for one use of a position and not for another, and the two would
+    disagree about its floor.
     """
     return minimum(product, _FAR_OUTSIDE)

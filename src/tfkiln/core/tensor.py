@@ -159,7 +159,7 @@ class Tensor:
 
 
 Operand: TypeAlias = Tensor | Dim | float | complex | Array
-"""What is not yet a tensor takes the dtype of the tensor beside it."""
+"""An operand that is not a tensor becomes a constant, with the dtype of the tensor beside it."""
 
 
 def splat_of(value: Value) -> Any:

@@ -14,12 +14,12 @@ from tfkiln.ir import TensorType
 
 
 def row(x: Tensor, index: Tensor) -> Tensor:
-    """As a matrix of one row."""
+    """One row of `x`, as a matrix."""
     return dynamic_slice(x, [index], [1], [x.rank - 2])
 
 
 def column(x: Tensor, index: Tensor) -> Tensor:
-    """As a matrix of one column."""
+    """One column of `x`, as a matrix."""
     return dynamic_slice(x, [index], [1], [x.rank - 1])
 
 

@@ -16,7 +16,7 @@ def dilated(window: Sequence[Dim], dilations: Sequence[int]) -> Shape:
 
 
 def same_padding(spatial: Shape, window: Sequence[Dim], strides: Sequence[int]) -> Padding:
-    """TensorFlow's SAME. `window` is after dilation."""
+    """The padding that TensorFlow calls SAME. `window` is the size after dilation."""
     totals = (
         max_dim((ceil_div(size, stride) - 1) * stride + span - size, 0)
         for size, span, stride in zip(spatial, window, strides, strict=True)
@@ -32,7 +32,7 @@ def padding_name(spatial: Shape, window: Sequence[Dim], strides: Sequence[int], 
 
 
 def output_spatial(spatial: Shape, window: Sequence[Dim], strides: Sequence[int], padding: Padding) -> Shape:
-    """`window` is after dilation."""
+    """The spatial sizes of the result. `window` is the size after dilation."""
     if padding == same_padding(spatial, window, strides):  # The same sizes as below, in a far shorter form.
         return tuple(ceil_div(size, stride) for size, stride in zip(spatial, strides, strict=True))
     return tuple(
@@ -44,7 +44,7 @@ def output_spatial(spatial: Shape, window: Sequence[Dim], strides: Sequence[int]
 def taps(
     window: Sequence[int], strides: Sequence[int], dilations: Sequence[int], output: Sequence[Dim]
 ) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Each position in the window, with the index that picks what it sees of the padded input."""
+    """Each position in the window, with the index that picks its elements from the padded input."""
     for position in itertools.product(*map(range, window)):
         axes = zip(position, strides, dilations, output, strict=True)
         index = [slice(at * gap, at * gap + count * stride, stride) for at, stride, gap, count in axes]

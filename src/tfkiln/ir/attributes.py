@@ -1,7 +1,8 @@
-"""Attributes are plain, immutable Python values, and the few classes here.
+"""The values that an op's attributes may have.
 
-bool, int, float, str (bytes that are not UTF-8 as surrogate escapes), DType, TensorType, a symbolic dimension, a NumPy
-array (never written to; a splat has zero strides), and tuples of those.
+They are immutable: bool, int, float, str, DType, TensorType, a symbolic dimension, a NumPy array, the classes here, and
+tuples of those. Bytes that are not UTF-8 are a str with surrogate escapes. An array is never written to, and a splat
+has zero strides.
 """
 
 from collections.abc import Iterator, Mapping
@@ -31,7 +32,10 @@ class PartialShape:
 
 @dataclass(frozen=True)
 class _Address:
-    """Where an array's elements are. It keeps the array alive, so that no other can come to lie there."""
+    """Identifies an array by where its elements are.
+
+    It keeps the array alive, so that no other can reuse the address.
+    """
 
     place: tuple[Any, ...]
     array: Any = field(compare=False)
@@ -54,7 +58,10 @@ def substitute_attribute(attribute: Any, sizes: Mapping[str, Dim]) -> Any:
 
 
 def attribute_key(attribute: Any) -> Any:
-    """Hashable, and equal only for equal attributes. Large arrays go by address, so that weights stay unread."""
+    """A hashable key that is equal only for equal attributes.
+
+    Large arrays are compared by address, so that weights are never read.
+    """
     if isinstance(attribute, np.ndarray):
         if attribute.size > _LARGEST_COMPARED_BY_CONTENT:
             return _Address((attribute.dtype, attribute.shape, attribute.strides, attribute.ctypes.data), attribute)

@@ -18,7 +18,7 @@ _PROOF_DEPTH = 5
 
 @dataclass(frozen=True, order=True, slots=True)
 class Atom:
-    """A factor that polynomial arithmetic cannot see into."""
+    """A factor of a polynomial: a symbol, or a function of dimensions that polynomial arithmetic treats as opaque."""
 
     text: str
     kind: AtomKind = field(compare=False)
@@ -41,7 +41,7 @@ class Symbolic:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this is, if it is no more than that."""
+        """The atom that this polynomial consists of, or None if there is more to it."""
         (atoms, coefficient), *others = self.terms.items()
         return atoms[0] if not others and coefficient == 1 and len(atoms) == 1 else None
 
@@ -167,7 +167,7 @@ def max_dim(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast_dim(*dims: Dim) -> Dim:
-    """The one among `dims` that is not 1. That they are compatible is the caller's to require."""
+    """The size that `dims` broadcast to: whichever is not 1. The caller must require that they are compatible."""
     flat: set[Dim] = set()
     for dim in dims:
         atom = _atom_of(dim, "broadcast")
@@ -290,7 +290,7 @@ def _is_nonnegative(dim: Dim, depth: int) -> bool:
                 return True
         elif atom.kind == "floordiv" and isinstance(divisor := atom.args[1], int):
             # a - (d - 1) <= d * (a // d) <= a, and an integer above -1 is at least 0.
-            bound = atom.args[0] - (divisor - 1) * (coefficient > 0)
+            bound = atom.args[0] - (divisor - 1) if coefficient > 0 else atom.args[0]
             if _is_nonnegative(rest * divisor + coefficient * bound + divisor - 1, depth - 1):
                 return True
     return False
@@ -301,5 +301,5 @@ def _atom_is_nonnegative(atom: Atom, depth: int) -> bool:
     return any(cases) if atom.kind == "max" else all(cases)
 
 
-# The `?` of TensorFlow's types. It is equal to itself without being the same size, so it never enters core.
+# The `?` of TensorFlow's types. Two of them compare equal without being the same size, so it never enters core.
 OPEN = symbol("?")

@@ -52,7 +52,7 @@ class DType:
 
     @property
     def is_numeric(self) -> bool:
-        """Whether a device can hold it, as it can a bool and cannot a string or a handle."""
+        """Whether compiled code can hold it. That is so for numbers and bools, and not for strings or handles."""
         return self.kind not in ("string", "opaque")
 
     @property
@@ -63,7 +63,10 @@ class DType:
     @property
     def highest(self) -> float:
         """The identity of `min`."""
-        return np.inf if self.is_float else 1 if self.kind == "bool" else (1 << self.bits - (self.kind == "int")) - 1
+        if self.is_float:
+            return np.inf
+        value_bits = {"bool": 1, "int": self.bits - 1}.get(self.kind, self.bits)
+        return (1 << value_bits) - 1
 
     def __repr__(self) -> str:
         return self.name

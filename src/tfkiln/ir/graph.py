@@ -21,7 +21,7 @@ class Location:
     layer: str = ""
     kind: str = ""
     copy: int = 0
-    """Tells apart the ops that repeat a node's work on purpose, to save memory. They are never merged again."""
+    """Distinguishes the ops that rematerialisation has repeated on purpose, so that they are not merged again."""
 
     def __str__(self) -> str:
         return self.layer or self.kind or "the model"
@@ -233,7 +233,7 @@ class Block:
         return op
 
     def discard(self) -> None:
-        """Give up all uses of values, before the block is thrown away."""
+        """Release every use of a value that this block's ops make. Call it before throwing the block away."""
         for op in self:
             op.set_operands(())
             op.parent = None

@@ -17,7 +17,7 @@ from tfkiln.ir.graph import Block, Op, Region, Value
 from tfkiln.ir.types import TensorType
 
 RANDOM_STATE = "tfkiln/random_state/"
-"""How the names of the variables begin that say how far each seeded random op has got. No TensorFlow file has them."""
+"""The prefix of the variables that hold the state of seeded random ops. No TensorFlow file has such variables."""
 
 
 @dataclass(eq=False)

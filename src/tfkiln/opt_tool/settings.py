@@ -73,8 +73,12 @@ def _pipeline(text: str) -> Iterator[tuple[str, str]]:
     position = depth = 0
     while position < len(text) and depth >= 0 and (step := _PIPELINE_STEP.match(text, position)):
         anchor, name, options, closing = step.groups()
-        position, depth = step.end(), depth + bool(anchor) - bool(closing)
-        if name:
+        position = step.end()
+        if anchor:
+            depth += 1
+        elif closing:
+            depth -= 1
+        elif name:
             yield name, options or ""
     if position < len(text) or depth:
         raise Error(

@@ -24,7 +24,7 @@ def fresh_seed() -> Array:
 def seed_randomness(function: Function) -> bool:
     """Append a uint32[4] argument, and turn each `core.random` into Philox. Say whether there was any.
 
-    Each op has a key of its own, and each turn of a loop has a stream of its own.
+    Each op has a key of its own, and each iteration of a loop has a stream of its own.
     """
     if not any(map(_draws, function.body)):
         return False
@@ -46,13 +46,13 @@ def _seed_block(function: Function, block: Block, key: Value, stream: Value, sit
             generator = Philox(b.wrap(key) + next(sites), b.constant(0, U64), b.wrap(stream))
             op.replace(fitted(op, [generator.sample(**op.attrs)]))
             continue
-        streams = _count_turns(op, b.wrap(stream)) if op.role is Role.LOOP else [stream] * len(op.blocks)
+        streams = _count_iterations(op, b.wrap(stream)) if op.role is Role.LOOP else [stream] * len(op.blocks)
         for inner, its_stream in zip(op.blocks, streams, strict=True):
             _seed_block(function, inner, key, its_stream, sites)
 
 
-def _count_turns(loop: Op, outer: Tensor) -> list[Value]:
-    """The stream, as the condition and as the body see it."""
+def _count_iterations(loop: Op, outer: Tensor) -> list[Value]:
+    """Make the loop carry a stream number that goes up in each iteration. Gives it in the condition and in the body."""
     in_condition, in_body, _ = carry(loop, (outer * _GOLDEN_RATIO).value)
     b = Builder(outer.builder.function, before=loop.blocks[1].terminator)
     set_yielded(loop, len(loop.operands) - 1, (b.wrap(in_body) + 1).value)

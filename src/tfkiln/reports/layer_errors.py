@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln import pipeline
-from tfkiln.analysis.noise import Damage
+from tfkiln.analysis.noise import SignalToNoise
 from tfkiln.api import Model, load
 from tfkiln.errors import Error
 from tfkiln.ir import Array, Module
@@ -38,7 +38,7 @@ class _Watched:
         self._compiled = interpreted(module)
 
     def layer_results(self, key: str, feed: Feed) -> dict[str, Array]:
-        """By name and flat, with the turns of a loop one after another."""
+        """By name and flat, with the iterations of a loop one after another."""
         for arrays in self._seen.values():
             arrays.clear()
         self._compiled.signatures[key](feed)
@@ -50,7 +50,7 @@ def compare_layers(model: Model, artifact: Path, feeds: Mapping[str, Sequence[tu
     core = model._core()
     constants = [op.attrs["value"] for op in core.walk() if op.name == "core.constant"]
     weight_bytes = sum({attribute_key(array): array.nbytes for array in constants}.values())
-    original, damages = _Watched(core), defaultdict[str, Damage](Damage)
+    original, noises = _Watched(core), defaultdict[str, SignalToNoise](SignalToNoise)
     with suppress(Error):  # LiteRT runs a few ops that tfkiln cannot read. The outputs are still worth reporting.
         # Optimising would fold the export's scales into its layers.
         exported = _Watched(pipeline.lower(pipeline.prepare(load(artifact)._module)))
@@ -60,8 +60,8 @@ def compare_layers(model: Model, artifact: Path, feeds: Mapping[str, Sequence[tu
                 for spelling, result in got.items():
                     name = next((name for name in _former_names(spelling) if name in wanted), None)
                     if name and wanted[name].size == result.size:
-                        damages[name].add(wanted[name], result)
-    ratios = {name: max(-_MOST_DECIBELS, min(damage.decibels, _MOST_DECIBELS)) for name, damage in damages.items()}
+                        noises[name].add(wanted[name], result)
+    ratios = {name: max(-_MOST_DECIBELS, min(measured.decibels, _MOST_DECIBELS)) for name, measured in noises.items()}
     layers = [{"layer": name, "snr_db": ratios[name]} for name in sorted(ratios, key=ratios.__getitem__)]
     return {"weight_bytes": weight_bytes, "layers": layers}
 

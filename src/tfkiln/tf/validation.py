@@ -67,7 +67,8 @@ def _call_fault(module: Module, op: Op) -> str | None:
     for key in keys:
         if not isinstance(op.attrs.get(key), tuple if key == "branches" else SymbolRef):
             return f"lacks the attribute {key}"
-    given = len(op.operands) - (op.role is not Role.CALL and "cond" not in keys)
+    has_selector = op.role is not Role.CALL and "cond" not in keys
+    given = len(op.operands) - 1 if has_selector else len(op.operands)
     for name in functions_named(op):
         if name not in module.functions:
             return f"names the function @{name}, which is not defined"

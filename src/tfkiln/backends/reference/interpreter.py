@@ -166,14 +166,14 @@ class Interpreter:
         test = [show, *self._block(condition)]
         enter = self._handover(op.operands, body.arguments, [v for v in dying if v not in captured], op.binds)
         repeat = self._handover(body.yielded, body.arguments, last_uses(body)[body.terminator], op.binds)
-        first, turn = [*enter, *test], [*self._block(body), *repeat, *test]
+        first, iteration = [*enter, *test], [*self._block(body), *repeat, *test]
         leave = self._handover(body.arguments, op.results, body.arguments, ())
 
         def run(frame: Frame) -> None:
             _run(first, frame)
             while frame.arrays[proceed]:
                 cancellation.check()
-                _run(turn, frame)
+                _run(iteration, frame)
             _run(leave, frame)
 
         return run

@@ -26,8 +26,9 @@ def plan_capacities(function: Function) -> int:
         if op.name == "core.grow":
             op.attrs["family"] = families[op.binds[0]]
         for index, name in _bound_lengths(op):
-            for user in _entrances(op) if name in families else ():
-                _enlarge(function, user, index, families[name])
+            if name in families:
+                for user in _entrances(op):
+                    _enlarge(function, user, index, families[name])
     return len(set(families.values()))
 
 

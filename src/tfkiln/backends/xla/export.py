@@ -119,8 +119,9 @@ def _assert_shapes(function: Function) -> None:
             seen.add(dim)
         argument.type = TensorType(argument.type.dtype, tuple(own))
         conformed = core.conform(b.wrap(argument), declared, "an input").value
-        for user in users if conformed is not argument else ():
-            user.replace_operand(argument, conformed)
+        if conformed is not argument:
+            for user in users:
+                user.replace_operand(argument, conformed)
     for op in function.body:
         if op.name == "core.require":
             b = Builder(function, before=op)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tfkiln.backends.xla.writer import Ref, Writer, integers, is_static
+from tfkiln.core.linear import contracted_axes
 from tfkiln.core.reductions import Reduction, identity_of
 from tfkiln.core.windows import Padding
 from tfkiln.ir import Array, Dim, DType, Shape, TensorType
@@ -251,12 +252,13 @@ def _largest(w: Writer, type: TensorType, x: Ref, k: int) -> Ref:
 @spells("matmul")
 def _matmul(w: Writer, type: TensorType, x: Ref, y: Ref, transpose_x: bool, transpose_y: bool) -> Ref:
     batch = list(range(len(y.shape) - 2))
+    x_axis, y_axis = contracted_axes(len(x.shape), len(y.shape), transpose_x, transpose_y)
     numbers = _fields(
         "dot",
         lhs_batching_dimensions=batch,
         rhs_batching_dimensions=batch,
-        lhs_contracting_dimensions=[len(x.shape) - 1 - transpose_x],
-        rhs_contracting_dimensions=[len(y.shape) - 2 + transpose_y],
+        lhs_contracting_dimensions=[x_axis],
+        rhs_contracting_dimensions=[y_axis],
     )
     return w.op("dot_general", [x, y], type, dot_dimension_numbers=numbers, precision_config=_FULL_PRECISION)
 

@@ -1,1 +1,1 @@
-"""Lists, which exist only while a function is being built: its ops see their tensors alone."""
+"""Lists. They exist only while a function is being built: the finished IR has only the tensors that they consist of."""

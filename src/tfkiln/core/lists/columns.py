@@ -1,6 +1,6 @@
-"""How a list stores tensors: stacked if they have one shape, else end to end in a heap.
+"""How a list stores tensors: stacked if they have one shape, or else end to end in a heap.
 
-A column has a slot for each element and maybe more. It knows neither the list's length nor its bounds.
+A column has a slot for each element, and may have spare ones. It does not know the list's length, and checks no bounds.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tfkiln.ir.dims import max_dim, product, provably_different, provably_le, sy
 from tfkiln.ir.dtypes import BOOL, I32
 
 Sizes: TypeAlias = tuple[Dim | None, ...]
-"""None on the axes along which elements differ."""
+"""The sizes that a column's elements share, with None on the axes along which they differ."""
 
 _UNSET_ELEMENT = "element {} of this list was never written, and is asked for in another shape than the others have"
 _UNEVEN = "the elements of this list differ in shape, so they cannot be joined"
@@ -28,7 +28,10 @@ _UNEVEN = "the elements of this list differ in shape, so they cannot be joined"
 
 @dataclass(frozen=True, eq=False)
 class Even:
-    """Slots that are not `filled` hold zeros. Few programs can tell them from written ones, so `filled` mostly dies."""
+    """Elements of one shape, stacked in `rows`. Slots that are not `filled` hold zeros.
+
+    Few programs can tell an unset element from a written one, so `filled` usually ends up as dead code.
+    """
 
     rows: Tensor
     filled: Tensor
@@ -62,7 +65,10 @@ class Even:
         return Even(change(self.rows), change(self.filled))
 
     def blank(self, slots: Tensor, unbound: Set[str]) -> Even:
-        """A size that is not yet bound stands as 0; the first write of another makes the column uneven."""
+        """An empty column like this one.
+
+        A size that uses an `unbound` symbol becomes 0, so the first write of another size makes the column uneven.
+        """
         shape = tuple(dim or 0 for dim in bound_sizes(self.sizes, unbound))
         return Even.empty(slots, shape, self.rows.dtype)
 
@@ -139,9 +145,10 @@ class Even:
 
 @dataclass(frozen=True, eq=False)
 class Uneven:
-    """A write appends to the `used` part of the heap. A row of `places` is an element's offset, then its shape.
+    """Elements of different shapes, end to end in `heap`. A write appends to the part of the heap that is `used`.
 
-    `latest` is the shape last written, which unset elements take where nothing else says.
+    A row of `places` is an element's offset, and then its shape. `latest` is the shape last written, which an unset
+    element takes if nothing else gives it one.
     """
 
     sizes: Sizes
@@ -273,7 +280,10 @@ def with_row(x: Tensor, index: Tensor, item: Tensor) -> Tensor:
 
 
 def first_rows(x: Tensor, count: Dim) -> Tensor:
-    """Unlike a plain slice, this is safe when a check of `count` has failed, on a target that runs on regardless."""
+    """The first `count` rows.
+
+    Unlike a plain slice, it stays in bounds on a target that keeps running after a check of `count` has failed.
+    """
     if provably_le(count, x.shape[0]):
         return x[:count]
     return core.dynamic_slice(x, [x.builder.constant(0, I32)], [count])
@@ -290,7 +300,7 @@ def with_room(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def where(kept: Tensor, x: Tensor) -> Tensor:
-    """`x`, with zeros where `kept`, which has its leading axes, is false."""
+    """`x` with zeros where `kept` is false. `kept` has the leading axes of `x`."""
     if kept.splat:
         return x
     return core.select(core.reshape(kept, kept.shape + (1,) * (x.rank - kept.rank)), x, x.builder.zeros((), x.dtype))
@@ -318,7 +328,9 @@ def bound_sizes(sizes: Sizes, unbound: Set[str]) -> Sizes:
 
 
 def _asked(hint: Hint, sizes: Sizes) -> Sizes:
-    """The sizes that the elements share, with those that `hint` is known to give in their place."""
+    """The shape that a read asks for: the sizes that the elements share, replaced by those that `hint` is known to
+    give.
+    """
     if hint is None or len(hint) != len(sizes):
         return sizes
     pairs = zip(map(known_size, hint), sizes, strict=True)
@@ -326,7 +338,10 @@ def _asked(hint: Hint, sizes: Sizes) -> Sizes:
 
 
 def _check_unset(column: Column, index: Tensor, hint: Hint, sizes: Sizes) -> None:
-    """TensorFlow shapes an unset element as it is asked to. Here it has the sizes that the written ones share."""
+    """Fail if an unset element is read in a shape that differs from that of the written ones.
+
+    TensorFlow would give zeros of the shape asked for, which would make the size of every read depend on data.
+    """
     b = index.builder
     allowed = matches(b, hint, sizes)
     if not allowed.splat and not (is_set := column.is_set(index)).splat:

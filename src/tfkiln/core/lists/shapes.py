@@ -24,7 +24,7 @@ def exactly(b: Builder, shape: Shape) -> Hint:
 
 
 def known_size(scalar: Tensor) -> Dim | None:
-    """Its value, if that is a size which does not depend on data."""
+    """The scalar's value as a size, or None if that depends on data."""
     (entry,) = scalar.builder.known_entries(scalar)
     return None if isinstance(entry, int) and entry < 0 else entry
 

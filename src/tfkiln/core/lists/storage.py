@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Repeated:
-    """Every element is one small integer tensor whose entries are known.
+    """Storage for a list whose elements are all the same small integer tensor, with entries known at compile time.
 
-    A loop saves shapes for its gradient in lists. This keeps them known when they are popped.
+    A loop saves shapes in lists for its gradient. This keeps them known when they are popped.
     """
 
     entries: tuple[Dim, ...]
@@ -59,7 +59,7 @@ class Repeated:
 
 @dataclass(frozen=True, eq=False)
 class Nested:
-    """Lists or optionals of one layout, with a column for each of their leaves. Of `sample`, only the layout counts."""
+    """Storage for a list of lists or of optionals, which share the layout of `sample`. Each leaf has a column."""
 
     sample: Variant
     columns: tuple[Column, ...]

@@ -25,8 +25,8 @@ _OUT_OF_RANGE = "there is no element {} in a list of {}"
 class TensorList(Variant):
     """`storage` is None until the first write, and from then on has at least `length` slots.
 
-    `limit` is the most elements that may be pushed, or -1. The slots past the end are unset unless `has_stale_tail`:
-    popping leaves them be, so that a loop which only pops does not write.
+    `limit` is the most elements that may be pushed, or -1. The slots past the end are unset unless `has_stale_tail`.
+    Popping does not clear them, so that a loop which only pops never writes.
     """
 
     element_dtype: DType
@@ -98,7 +98,7 @@ class TensorList(Variant):
         return ours.joined(theirs, unbound) if ours.sample.layout == theirs.sample.layout else ours
 
     def _relaid(self, nested: Nested, other: Variant) -> Nested:
-        """The inner values, in a layout that could hold `other` too."""
+        """The storage of the inner values, converted to a layout that could hold `other` too."""
         b = self.builder
         sample = as_variant(nested.sample.placeholder(b, set()).widen(b, other, set()))
         if sample.layout == nested.sample.layout:
@@ -116,7 +116,7 @@ class TensorList(Variant):
         return self._read(index, hint)
 
     def peek(self, index: Tensor) -> Tensor:
-        """A tensor that the caller knows to have been written."""
+        """Read a tensor that the caller knows to have been written, with no checks."""
         item = self.storage.written(index) if isinstance(self.storage, Even | Uneven) else self._read(index, None)
         assert isinstance(item, Tensor)
         return item
@@ -177,14 +177,17 @@ class TensorList(Variant):
     # The length
 
     def extended(self, length: Tensor) -> TensorList:
-        """With unset elements added, if it needs them to be so long."""
+        """The list with unset elements appended, if it is shorter than `length`."""
         (shortfall,) = self.builder.known_entries(length - self.length)
         if shortfall is not None and provably_le(shortfall, 0):
             return self
         return self._swept()._lengthened(core.maximum(self.length, length))
 
     def resized(self, length: Tensor) -> TensorList:
-        """Only a list that does shrink pays for clearing its tail: older graphs resize before each write."""
+        """The list cut or extended to `length`.
+
+        The tail is cleared only if the list really shrinks, because older graphs resize before every write.
+        """
 
         def shrunk() -> list[Lowered]:
             return [replace(self, length=length, has_stale_tail=True)._swept()]
@@ -269,7 +272,10 @@ class TensorList(Variant):
         return total._updated_from(other, TensorList._plus)
 
     def _combined(self, x: Tensor, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """The gradient of a read is a list with one element set. Adding that in a loop must not touch the rest."""
+        """Combine two lists' buffers row by row.
+
+        The gradient of a read is a list with one element set. In a loop, adding that must touch only its one row.
+        """
         b = self.builder
         for whole, sparse in ((x, y), (y, x)):
             write = sparse.producer("dynamic_update_slice")

@@ -93,7 +93,8 @@ def _bound_value(module: Module, emit: Emitter, symbol: Op, type: TensorType, fo
         if relative.anchor or ".." in relative.parts:
             raise Error(f"the asset {relative} is outside the module's folder. Move it there, and name it from there.")
         path = folder.absolute() / relative
-        module.assets += [] if path in module.assets else [path]
+        if path not in module.assets:
+            module.assets.append(path)
         return emit.constant(path_constant(path), STRING)
     name, held, value = symbol.attrs["sym_name"], symbol.attrs["type"], symbol.attrs.get("value")
     if value is not None and not isinstance(value, np.ndarray):

@@ -133,9 +133,10 @@ class Restoration:
 
 def _default_keys(meta_graph: Any, graph: Graph) -> dict[str, _Saved]:
     """A graph without a saver, such as a TensorFlow 1 Hub module, gets one that saves each variable under its name."""
+    if "variables" not in meta_graph.collection_def:
+        return {}
     keys = {}
-    collections = meta_graph.collection_def
-    for data in collections["variables"].bytes_list.value if "variables" in collections else ():
+    for data in meta_graph.collection_def["variables"].bytes_list.value:
         if variable := parse_binary("VariableDef", data):
             node, part = graph[parse_tensor(variable.variable_name)[0]], variable.save_slice_info_def
             extents = tuple(zip(part.var_offset, part.var_shape, strict=False))

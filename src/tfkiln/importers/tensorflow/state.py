@@ -40,8 +40,9 @@ def add_state(
                 used = touched | used
     initializer = translator.entry_point(_INITIALIZER, Cut(targets=targets))
     first = initializer.body.first
-    for op in restoration.other_effects(used) if restoration else ():
-        initializer.body.insert(op, first)
+    if restoration:
+        for op in restoration.other_effects(used):
+            initializer.body.insert(op, first)
     if initializer.body.first is not initializer.body.last:
         module.functions |= {function.name: function for function in translator.with_callees([initializer])}
         module.initializer = Signature(initializer.name, (), ())

@@ -30,7 +30,10 @@ _SYMBOL = re.compile(r"[^\s()*,+-]+")
 
 
 def _element_types() -> dict[str, DType]:
-    """Other spellings of a type, such as TensorFlow's refs, equal it and print as they were written."""
+    """The element types by their MLIR names.
+
+    An alias, such as a ref type, equals its type but prints as it was written.
+    """
     spellings = {"index": dtypes.I64}
     for dtype in dtypes.DTYPES:
         spellings[dtype.mlir] = dtype
@@ -67,7 +70,7 @@ class AttributeParser(Scanner):
         return BareType(self._element_type())
 
     def type_in(self, text: str) -> TensorType:
-        """The type that another text spells, with this one's aliases."""
+        """Parse another text as a type, using the aliases that this one defines."""
         parser = AttributeParser(text, self.filename)
         parser.aliases = self.aliases
         return parser.type()
@@ -285,7 +288,7 @@ class AttributeParser(Scanner):
         return location
 
     def _location(self) -> Location:
-        """TensorFlow fuses an op's type and its name. Of a call site, the callee is kept."""
+        """TensorFlow writes an op's type and name as a fused location. Of a call site, only the callee is kept."""
         if self.accept_word("unknown"):
             return NOWHERE
         if self.sees("#"):

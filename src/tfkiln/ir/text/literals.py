@@ -1,4 +1,4 @@
-"""What MLIR's attributes say beyond the IR's plain values. Most are subclasses, which passes need not tell apart."""
+"""Attribute values that keep MLIR's exact spelling. Most subclass a plain value, so passes need not know of them."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class DenseArray(tuple[Any, ...]):
 
 @dataclass(frozen=True)
 class Unit:
-    """An attribute that says something by being there."""
+    """MLIR's unit attribute, which has no value: only its presence matters."""
 
 
 UNIT = Unit()

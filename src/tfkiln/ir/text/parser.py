@@ -23,7 +23,7 @@ _METADATA = re.compile(r"\{-#.*?#-\}", re.DOTALL)
 
 
 def parse_module(text: str, filename: str = "<text>", first_line: int = 1) -> Module:
-    """Ops that are in no `module` are put in one. An op without a location gets its place in the text as one."""
+    """Parse a module. Top-level ops are put in one, and an op without a location gets its place in the text."""
     parser = Parser(text, filename, first_line)
     try:
         return parser.file()
@@ -108,7 +108,7 @@ class Parser(AttributeParser):
         return op
 
     def bare_op(self) -> Op:
-        """An op from its name onwards."""
+        """Parse an op from its name onwards, without its results."""
         start = self.position
         op = self._generic_op() if self.sees('"') else self._custom_op()
         op.binds = op.attrs.pop(model_ops.BINDS, ())
@@ -180,7 +180,7 @@ class Parser(AttributeParser):
         return name, type
 
     def region(self, arguments: Sequence[tuple[Use, TensorType]] | None = None, *, is_isolated: bool = False) -> Region:
-        """`arguments` are those of the first block, where the op's own syntax has named them."""
+        """Parse a region. `arguments` are those of its first block, if the op's own syntax has named them."""
         self.expect("{")
         self._scopes.append(_Scope(is_isolated))
         region = Region()

@@ -213,14 +213,17 @@ class Printer:
         return f"{self.use(values)} : {types_text(value.type for value in values)}"
 
     def name_values(self, blocks: Sequence[Block], counters: _Counters) -> None:
-        """A region's own values come first. Its nested regions each go on from there."""
+        """Name a region's own values first. Each of its nested regions then numbers its values from that same point."""
         taken = set(counters.taken)
         for index, block in enumerate(blocks):
             self.names[block] = f"^bb{index}"
             for argument in block.arguments:
-                self.names[argument] = f"%{counters.values}" if index else f"%arg{counters.arguments}"
-                counters.values += index > 0
-                counters.arguments += index == 0
+                if index == 0:
+                    self.names[argument] = f"%arg{counters.arguments}"
+                    counters.arguments += 1
+                else:
+                    self.names[argument] = f"%{counters.values}"
+                    counters.values += 1
             for op in block:
                 self._name_results(op, counters, taken)
         counters.taken = frozenset(taken)
@@ -234,7 +237,8 @@ class Printer:
             hints = [""] * len(op.results)
         for hint in dict.fromkeys(hints):
             name = hint or str(counters.values)
-            counters.values += not hint
+            if not hint:
+                counters.values += 1
             while name in taken:
                 name, counters.conflicts = f"{hint}_{counters.conflicts}", counters.conflicts + 1
             if hint:

@@ -29,7 +29,7 @@ class ParseError(Error):
 
 
 class Scanner:
-    """Always stands at the start of a token."""
+    """Its position is always at the start of a token."""
 
     def __init__(self, text: str, filename: str, first_line: int = 1) -> None:
         self.text = text
@@ -103,7 +103,10 @@ class Scanner:
     def skip_bracketed(self) -> None:
         depth = 0
         for token in _BRACKET.finditer(self.text, self.position):
-            depth += (token[0] in ("<", "(", "[", "{")) - (token[0] in (">", ")", "]", "}"))
+            if token[0] in ("<", "(", "[", "{"):
+                depth += 1
+            elif token[0] in (">", ")", "]", "}"):
+                depth -= 1
             if depth == 0:
                 self.move_to(token.end())
                 return

@@ -134,7 +134,7 @@ def fits_float32(value: float) -> bool:
 
 
 def float_text(value: Any, dtype: DType) -> str:
-    """Six decimals where they give the value back, else all that it takes. MLIR has no words for NaN and infinity."""
+    """Six decimals if they read back exactly, or else all the digits. NaN and infinities are written as their bits."""
     scalar = dtype.numpy.type
     if not math.isfinite(value):
         return f"0x{np.array(value, dtype.numpy).view(f'u{dtype.bits // 8}').item():0{dtype.bits // 4}X}"

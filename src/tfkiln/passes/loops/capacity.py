@@ -13,11 +13,14 @@ from tfkiln.ir.dims import max_dim, product, provably_le
 from tfkiln.ir.dtypes import I32, I64
 
 LARGEST_RESERVED_IN_VAIN = 1 << 22
-"""In elements. A loop that may stop long before its limit gets no larger a buffer than this ahead of time."""
+"""The most elements to reserve ahead of time for a loop that may stop long before its limit."""
 
 
 def reserve_capacity(function: Function) -> bool:
-    """Inner loops go first: what they need then becomes one step of growth in the loop around them."""
+    """Reserve each list's buffer before its loop, and say whether anything changed.
+
+    Inner loops go first, so that what they need counts as one step of growth in the loop around them.
+    """
     changed = False
     for op in function.body.walk_inner_first():
         if loop := counted_loop(op):
@@ -30,7 +33,7 @@ def reserve_capacity(function: Function) -> bool:
 
 
 def resolve_sizes(function: Function) -> bool:
-    """A size that was read from a tensor, whose value has since become known, takes that value."""
+    """Replace a symbol that was read from a tensor with that tensor's value, where the value has since become known."""
     changed = False
     for op in function.walk():
         if op.name == "core.size" and (dim := scalar_dim(op.operands[0])) is not None and not op.result.users:
@@ -58,7 +61,7 @@ def _trips(b: Builder, loop: CountedLoop, dtype: DType = I32) -> Tensor:
 
 
 def _outside(b: Builder, loop: CountedLoop, value: Value) -> Tensor | None:
-    """A scalar as it can be had before the loop, if the loop does not change it."""
+    """The value of a loop-invariant scalar, made available before the loop. None if the loop changes it."""
     if is_defined_outside(value, loop.loop):
         return b.wrap(value)
     dim = scalar_dim(value)
@@ -66,7 +69,7 @@ def _outside(b: Builder, loop: CountedLoop, value: Value) -> Tensor | None:
 
 
 def _settle_length(b: Builder, loop: CountedLoop, slot: int) -> bool:
-    """The final value of `length + step`, and of `max(length, counter + 1)`, needs no loop."""
+    """Compute, without the loop, the final value of `length + step` or of `max(length, counter + 1)`."""
     op, body = loop.loop, loop.loop.blocks[1]
     result, step = op.results[slot], body.yielded[slot].producer("core.add", "core.max")
     if loop.may_end_early or not step or not result.users or (result.type.dtype, result.type.dims) != (I32, ()):
@@ -89,7 +92,7 @@ def _settle_length(b: Builder, loop: CountedLoop, slot: int) -> bool:
 
 @dataclass
 class _Growth:
-    """The ops that may enlarge a buffer on its way round a loop, and the symbols that stand for its capacity."""
+    """The ops that may enlarge a buffer within one iteration, and the symbols that stand for its capacity."""
 
     ops: list[Op] = field(default_factory=list)
     symbols: set[str] = field(default_factory=set)
@@ -147,7 +150,10 @@ def _reserve(b: Builder, loop: CountedLoop, slot: int) -> bool:
 
 
 def _is_modest(rows: Dim | None, row_shape: tuple[Dim, ...]) -> bool:
-    """A symbolic number of rows is the size of some tensor that exists, so it is taken to be."""
+    """Whether a buffer is small enough to reserve in vain.
+
+    Symbolic sizes count as small: some tensor already has them.
+    """
     fixed = product(dim for dim in (rows, *row_shape) if isinstance(dim, int))
     return rows is not None and provably_le(fixed, LARGEST_RESERVED_IN_VAIN)
 
@@ -171,7 +177,7 @@ def _larger(x: Tensor | None, y: Tensor | None) -> Tensor | None:
 
 
 class _Bounds:
-    """Upper bounds of a loop body's integer scalars over all its turns, computed before the loop in int64."""
+    """Upper bounds of a loop body's integer scalars over all iterations, computed before the loop in int64."""
 
     _DEPTH = 12
 
@@ -206,7 +212,7 @@ class _Bounds:
         return moving.plus(amount.fixed) if amount.fixed and not amount.step else None
 
     def _of_carried(self, argument: Value, depth: int) -> _Bound | None:
-        """It rises by at most `step` on each turn but the last."""
+        """A loop-carried value rises by at most `step` in each iteration, and the body never sees the last rise."""
         after = self._of(self.body.yielded[argument.index], argument, depth)
         if after is None:
             return None

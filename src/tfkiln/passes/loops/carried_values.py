@@ -1,4 +1,4 @@
-"""Adds values to, and takes them from, what loops and branches carry. Works on any vocabulary."""
+"""Adds and removes loop-carried values, and the results of branches. It works on any vocabulary."""
 
 from collections.abc import Collection, Sequence
 
@@ -6,7 +6,10 @@ from tfkiln.ir import Op, Role, TensorType, Value
 
 
 def carry(loop: Op, initial: Value, type: TensorType | None = None) -> tuple[Value, Value, Value]:
-    """Carry one more value, unchanged until `set_yielded`. Gives it in the condition, in the body, and afterwards."""
+    """Add a loop-carried value, and give it as the condition, the body and the ops after the loop see it.
+
+    The body passes it on unchanged until `set_yielded` is called.
+    """
     type = type or initial.type
     condition, body = loop.blocks
     loop.set_operands([*loop.operands, initial])
@@ -23,21 +26,21 @@ def set_yielded(loop: Op, index: int, value: Value) -> None:
 
 
 def merge(branch: Op, values: Sequence[Value], type: TensorType | None = None) -> Value:
-    """One more result, which is `values[i]` when region `i` is taken."""
+    """Add a result to a branch, which is `values[i]` when region `i` is taken."""
     for block, value in zip(branch.blocks, values, strict=True):
         block.terminator.set_operands([*block.yielded, value])
     return branch.add_result(type or values[0].type)
 
 
 def suppliers(op: Op) -> list[Op]:
-    """The ops whose operands become the results of a loop or a branch, place for place."""
+    """The ops whose operands become the results of a loop or a branch, position by position."""
     if op.role is Role.LOOP:
         return [op, op.blocks[1].terminator]
     return [arm.terminator for arm in op.blocks]
 
 
 def drop(op: Op, indices: Collection[int]) -> None:
-    """Stop carrying these values through a loop or out of a branch."""
+    """Remove the loop-carried values, or the results of a branch, at these positions."""
 
     def kept(values: Sequence[Value]) -> list[Value]:
         return [value for index, value in enumerate(values) if index not in indices]

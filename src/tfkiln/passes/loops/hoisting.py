@@ -9,12 +9,15 @@ from tfkiln.ir.dims import provably_le
 
 
 def cannot_fail(op: Op) -> bool:
-    """Whether `op` may run even though its loop never does. A loop might not end, and a host op might raise."""
+    """Whether `op` is safe to run even if its loop never does.
+
+    An inner loop might not end, and a host op might raise.
+    """
     return all(inner.name.startswith("core.") and inner.role is not Role.LOOP for inner in op.walk())
 
 
 def _may_index_nothing(op: Op) -> bool:
-    """LiteRT fails on a read from an empty axis, which only the check in the loop rules out."""
+    """Whether `op` may read from an empty axis. LiteRT fails on that, and only a check inside the loop rules it out."""
     reads = (inner for inner in op.walk() if inner.name in ("core.gather", "core.dynamic_slice"))
     return any(
         not provably_le(1, read.operands[0].type.shape[axis])

@@ -12,7 +12,7 @@ from tfkiln.rewrite.patterns import var
 rules = Rules()
 
 _MOST_SPECULATED = 10
-# Each is defined for all inputs on every target, which an integer division is not.
+# These are defined for all inputs on every target. Integer division, for one, is not.
 _CHEAP = {
     "constant",
     "dims",
@@ -80,7 +80,9 @@ def decide_by_counter(b: Builder, op: Op) -> Tensor | None:
         if left is loop.counter and right in loop.limits:
             return b.constant(True, BOOL)
         if (low := loop.affine(left)) and (high := loop.affine(right)):
-            slope, gap = high[0] - low[0], high[1] - low[1] - (op.kind == "less")
+            slope, gap = high[0] - low[0], high[1] - low[1]
+            if op.kind == "less":
+                gap -= 1
             if loop.is_never_negative(slope, gap):
                 return b.constant(True, BOOL)
             if loop.is_never_negative(-slope, -gap - 1):

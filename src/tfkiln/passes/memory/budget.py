@@ -1,4 +1,4 @@
-"""Forms of a module that need less and less memory, among which the driver finds one that keeps to a budget."""
+"""Versions of a module that need less and less memory. The driver takes the first that keeps to the budget."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,13 +12,13 @@ from tfkiln.passes.memory.rematerialisation import recompute, reorder
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 _STEP = 0.93
-"""Each form aims at this share of the live bytes that the one before aimed at."""
+"""Each version aims at this share of the previous version's goal."""
 _OUT_OF_REACH = 0.6
-"""Aiming below this share of the lowest peak so far is given up."""
+"""The search ends when the goal falls below this share of the lowest peak that was reached."""
 _SHARES = (1 / 16, 1)
-"""How much of a function's work one value may cost to compute again. Dear values go only when cheap ones run out."""
+"""The share of a function's work that recomputing one value may cost. Costly values go only after the cheap ones."""
 _MOST_GROWTH = 4
-"""A form may have this many times the ops of the first. Beyond that, much more work saves little."""
+"""A version may have this many times the ops of the original. Beyond that, much more work saves little."""
 
 
 def leaner_forms(module: Module, bounds: Mapping[str, int]) -> Iterator[Module]:

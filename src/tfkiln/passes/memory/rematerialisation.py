@@ -17,11 +17,14 @@ from tfkiln.ir.dependencies import is_pure, values_used
 from tfkiln.ir.dims import evaluate, product
 
 _NEGLIGIBLE = 1 / 16
-"""A value below this share of the mean size stays: a loss of four bytes is not worth running the model again."""
+"""A value below this share of the mean size is never dropped: a scalar loss is not worth running the model again."""
 
 
 def reorder(block: Block, sizes: Mapping[str, int]) -> bool:
-    """Run first whichever ready op frees more than it takes. The old order stays unless that lowers the peak."""
+    """Reorder ops so that a ready op which frees more than it allocates runs first.
+
+    Keep that only if the peak falls.
+    """
     original, before = block.ops(), peak_bytes(block, sizes)
     stretches = [(key, list(ops)) for key, ops in itertools.groupby(original, lambda op: is_pure(op) and not op.binds)]
     for is_movable, stretch in stretches:
@@ -67,10 +70,11 @@ def recompute(block: Block, goal: int, sizes: Mapping[str, int], share: float) -
 
 
 class _Run:
-    """Goes through a block as if running it with `goal` bytes of memory.
+    """Simulates running a block in `goal` bytes of memory, and inserts the recomputations that this takes.
 
-    When an op has no room, the value to drop is the one that frees the most, for the longest, for the least work. It is
-    made again, with whatever else that takes, just before it is next used. Values go by their first incarnation.
+    When an op has no room, the value that is dropped is the one that frees the most bytes, for the longest time, for
+    the least work. It is computed again just before its next use, with whatever else that needs. The tables are keyed
+    by the original values, never by their copies.
     """
 
     def __init__(self, block: Block, goal: int, sizes: Mapping[str, int], share: float) -> None:
@@ -81,14 +85,14 @@ class _Run:
         self.needs = {op: [value for value in values_used(op) if value in self.bytes] for op in self.ops}
         self.operands = {op: op.operands for op in self.ops}
         self.work = {op: _work(op, sizes) for op in self.ops if not (op.regions or op.binds) and is_pure(op)}
-        """For the ops that may be repeated."""
+        """The cost of each op that may be repeated."""
         self.most_work = share * sum(self.work.values())
         self.uses: dict[Value, list[int]] = {value: [] for value in self.bytes}
         for place, op in enumerate(self.ops):
             for value in self.needs[op]:
                 self.uses[value].append(place)
         self.held: dict[Value, Value] = {}
-        """The latest incarnation of each value that is in memory."""
+        """For each value that is in memory, the original or its latest copy."""
 
     def go(self) -> None:
         for place, op in enumerate(self.ops):
@@ -148,7 +152,7 @@ class _Run:
         return uses[index] if (index := bisect.bisect(uses, after)) < len(uses) else None
 
     def _recipe(self, wanted: Iterable[Value], is_at_hand: Callable[[Value], bool]) -> set[Op] | None:
-        """The ops to repeat for the `wanted` values; None if one of them may not be."""
+        """The ops to repeat in order to have the `wanted` values. None if one of them cannot be repeated."""
         recipe, pending = set[Op](), list(wanted)
         while pending:
             value = pending.pop()
@@ -161,13 +165,13 @@ class _Run:
 
 
 def _can_overwrite(op: Op) -> bool:
-    """Whether targets mostly fuse `op` or do it in place, so that it has the room of an operand that dies with it."""
+    """Whether targets mostly fuse `op` or run it in place, so that it can reuse the memory of an operand that dies."""
     definition = definition_of(op)
     return op.kind == "reshape" or op.name in IN_PLACE or bool(definition and definition.elementwise)
 
 
 def _work(op: Op, sizes: Mapping[str, int]) -> int:
-    """Roughly its time: the bytes that it moves, and for a product an eighth of its multiplications too."""
+    """An estimate of an op's time: the bytes that it moves, plus for a product an eighth of its multiplications."""
     moved = sum(bytes_of(value, sizes) for value in (*op.operands, *op.results))
     if op.kind not in ("matmul", "conv", "conv_transpose"):
         return moved + 1

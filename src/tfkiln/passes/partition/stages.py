@@ -21,7 +21,7 @@ def assign_stages(sides: Mapping[Op, Side]) -> dict[Op, int]:
     for op, side in sides.items():
         earliest = max((stages[earlier] for earlier in needs[op]), default=0)
         is_wrong_side = side is (Side.HOST if earliest % 2 else Side.CLUSTER)
-        stages[op] = earliest + is_wrong_side
+        stages[op] = earliest + 1 if is_wrong_side else earliest
     _sink_into_clusters(stages, sides, needs)
     return stages
 

@@ -31,7 +31,7 @@ def remove_dead_functions(module: Module, roots: Iterable[str] | None = None) ->
 
 
 def _carries(op: Op | None) -> bool:
-    """Whether `op` has regions whose values line up with its results, so that each can die alone."""
+    """Whether `op` is a loop or a branch whose results can be removed one by one."""
     if op is None or op.role not in (Role.LOOP, Role.BRANCH):
         return False
     if op.role is Role.BRANCH:
@@ -41,7 +41,7 @@ def _carries(op: Op | None) -> bool:
 
 
 class _Liveness:
-    """Marks backwards from the effects."""
+    """Finds the live ops and values, by working backwards from the ops that have effects."""
 
     def __init__(self, function: Function, module: Module | None) -> None:
         self.marked: set[Op | Value] = set()

@@ -46,7 +46,8 @@ def _advance(beam: list[_Prefix], scores: Array, width: int) -> list[_Prefix]:
     before = {prefix: (prefix.total, prefix.on_blank) for prefix in beam}
     for prefix in beam:
         if prefix.parent in before:
-            arriving = before[prefix.parent][prefix.label == prefix.parent.label]
+            total, on_blank = before[prefix.parent]
+            arriving = on_blank if prefix.label == prefix.parent.label else total
             prefix.on_label = np.logaddexp(prefix.on_label, arriving)
         prefix.on_label += scores[prefix.label]
         prefix.on_blank = prefix.total + scores[-1]

@@ -123,6 +123,6 @@ def print_and_pass(
 ) -> Array:
     if first_n < 0 or next(host.resource(op, itertools.count)) < first_n:
         heads = [(item.ravel()[: summarize if summarize >= 0 else None], item.size) for item in data]
-        texts = [b"[%s%s]" % (b" ".join(_shortest(head)), b"..." * (head.size < size)) for head, size in heads]
+        texts = [b"[%s%s]" % (b" ".join(_shortest(head)), b"..." if head.size < size else b"") for head, size in heads]
         print((message + b"".join(texts)).decode(errors="replace"), file=sys.stderr)
     return x

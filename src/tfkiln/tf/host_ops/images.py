@@ -33,7 +33,8 @@ def _opened(contents: Array) -> Any:
 
 def _natural_channels(image: Any) -> int:
     colours = 1 if _pillow().getmodebase(image.mode) == "L" and image.mode != "P" else 3
-    return colours + bool(image.format != "GIF" and image.has_transparency_data)
+    has_alpha = image.format != "GIF" and image.has_transparency_data
+    return colours + 1 if has_alpha else colours
 
 
 def _pixels(image: Any, channels: int) -> Array:

@@ -20,7 +20,8 @@ from tfkiln.tf.lowerings.operands import (
 
 def checked_gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
     axis = core.normal_axis(axis, x.rank)
-    batch_dims += indices.rank if batch_dims < 0 else 0
+    if batch_dims < 0:
+        batch_dims += indices.rank
     expect(0 <= batch_dims <= min(axis, indices.rank), f"cannot gather on axis {axis} with {batch_dims} batch axes")
     check_indices(indices, x.shape[axis])
     return core.gather(x, as_index(indices), axis, batch_dims)

@@ -159,8 +159,8 @@ def roll(b: Builder, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
         if isinstance(shift, int) and isinstance(size, int):
             x = core.concat(pieces(x, axis, [size - shift % size, shift % size])[::-1], axis)
         else:
-            turn = scalar(b.tensor(shift, shifts.dtype)) % size  # First, so that the difference cannot overflow.
-            x = core.gather(x, (b.iota(size, turn.dtype) - turn) % size, axis)
+            offset = scalar(b.tensor(shift, shifts.dtype)) % size  # First, so that the difference cannot overflow.
+            x = core.gather(x, (b.iota(size, offset.dtype) - offset) % size, axis)
     return x
 
 

@@ -91,7 +91,7 @@ def round_trip(
     axis: int = -1,
 ) -> Tensor:
     count = 1 << (static_int(bits) if bits else num_bits)
-    first, last = (narrow_range - count / 2, count / 2 - 1) if signed_input else (0.0, count - 1.0)
+    first, last = (int(narrow_range) - count / 2, count / 2 - 1) if signed_input else (0.0, count - 1.0)
     if range_given:
         low, high = _along(x, axis, low, high)
         b.check(low <= high, "the range's minimum is above its maximum")
@@ -141,8 +141,8 @@ def quantize(
     high = core.maximum(core.maximum(high, low + least_width), 0)
     first, last = float(T.lowest), float(T.highest)
     if mode == "SCALED":
-        scale = _symmetric_scale(low, high, first + narrow_range, last)
-        low, high = (first + narrow_range) / scale, last / scale
+        scale = _symmetric_scale(low, high, first + int(narrow_range), last)
+        low, high = (first + int(narrow_range)) / scale, last / scale
         rounded = core.round_even if round_mode == "HALF_TO_EVEN" else round_half_away
         levels = rounded(core.clamp(x, low, high) * scale)
     elif mode == "MIN_FIRST":
@@ -161,7 +161,7 @@ def dequantize(
     low, high = _along(x, axis, low, high)
     first, last, levels = float(x.dtype.lowest), float(x.dtype.highest), x.astype(F32)
     if mode == "SCALED":
-        step = core.maximum(low / (first + narrow_range), high / last) if first else high / last
+        step = core.maximum(low / (first + int(narrow_range)), high / last) if first else high / last
         return (levels * step).astype(dtype)
     step = (high - low) / (last - first)
     if mode == "MIN_FIRST":

@@ -131,9 +131,9 @@ def block_lstm_grad(
     )
 
     def retreat(
-        turn: Tensor, for_state: Tensor, for_output: Tensor, for_gates: Tensor, *totals: Tensor
+        iteration: Tensor, for_state: Tensor, for_output: Tensor, for_gates: Tensor, *totals: Tensor
     ) -> list[Tensor]:
-        time = count - 1 - turn
+        time = count - 1 - iteration
         step = _Step._make(_at(part, time) for part in history)
         for_state, for_output = for_state + _at(for_states, time), for_output + _at(for_outputs, time)
         for_state, gates, *parts = cell.backwards(step, _at(states, time), for_state, for_output)

@@ -186,7 +186,8 @@ def _range_size(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
             b.require(0, "<=", span, message, first, last, step)
             return ceil_div(span, abs(step))
         if (span_op := limit.producer("add")) and start.value in span_op.operands and step > 0:
-            length = b.operands(span_op)[span_op.operands[0] is start.value]  # range(i, i + n) has n entries.
+            left, right = b.operands(span_op)
+            length = right if left.value is start.value else left  # range(i, i + n) has n entries.
             return ceil_div(b.dim(length), step)
     b.check(((delta > 0) & (start <= limit)) | ((delta < 0) & (start >= limit)), message, start, limit, delta)
     if start.dtype.is_integer:

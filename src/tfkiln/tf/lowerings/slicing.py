@@ -156,10 +156,17 @@ def _range_span(b: Builder, begin: Entry | None, end: Entry | None, step: int, e
     high = None if isinstance(high, int) and high >= _FAR else high
     if isinstance(low, Tensor) or isinstance(high, Tensor):
         return _moving_span(b, low, high, stride, flipped, extent)
-    first = 0 if low is None else _from_start(low, extent) + flipped
-    stop = extent if high is None else _from_start(high, extent) + flipped
-    lengths = [stop - first] + [stop] * (low is not None) + [extent - first] * (high is not None)
-    length = reduce(min_dim, lengths + [extent] * (len(lengths) == 3))
+    first = 0 if low is None else _from_start(low, extent) + int(flipped)
+    stop = extent if high is None else _from_start(high, extent) + int(flipped)
+    # A bound that is given may lie outside the axis, and is then clamped to its end.
+    lengths = [stop - first]
+    if low is not None:
+        lengths.append(stop)
+    if high is not None:
+        lengths.append(extent - first)
+    if low is not None and high is not None:
+        lengths.append(extent)
+    length = reduce(min_dim, lengths)
     size = ceil_div(length if length == extent else max_dim(length, 0), stride)
     if size == 0:
         return Span(0, 0)
@@ -175,7 +182,7 @@ def _moving_span(b: Builder, low: Entry | None, high: Entry | None, stride: int,
     def clamped(bound: Entry | None, default: Dim) -> Tensor:
         if bound is None:
             return b.from_dims(default, dtype)
-        position = core.minimum(_tensor_from_start(b.tensor(bound, dtype), extent), extent - flipped)
+        position = core.minimum(_tensor_from_start(b.tensor(bound, dtype), extent), extent - int(flipped))
         return core.maximum(position + 1 if flipped else position, 0)
 
     first, stop = clamped(low, 0), clamped(high, extent)

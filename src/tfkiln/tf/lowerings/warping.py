@@ -134,8 +134,8 @@ def _folded_in(at: Tensor, size: Dim, fill_mode: str) -> Tensor:
         above = core.select(above >= size, period - above - 1, above)
         at = core.select(at < 0, below, core.select(at > size - 1, above, at))
     elif fill_mode == "WRAP":
-        turns = truncated(at / core.maximum(at.builder.tensor(size - 1, F32), 1))
-        at = core.select(at < 0, at + size * (1 - turns), core.select(at > size - 1, at - size * turns, at))
+        periods = truncated(at / core.maximum(at.builder.tensor(size - 1, F32), 1))
+        at = core.select(at < 0, at + size * (1 - periods), core.select(at > size - 1, at - size * periods, at))
     return core.clamp(at, 0, size - 1)
 
 

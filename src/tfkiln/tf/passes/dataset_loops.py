@@ -77,24 +77,30 @@ def _loop(emit: Emitter, stages: Sequence[_Stage]) -> list[Value]:
     Emitter(condition, location=emit.location).op("Yield", condition.arguments[:1])
 
     def take(arm: Emitter) -> list[Value]:
-        return _turn(arm, stages, body.arguments[1:], arm.op("OptionalGetValue", [optional], types, **layout).results)
+        return _pass_through(
+            arm, stages, body.arguments[1:], arm.op("OptionalGetValue", [optional], types, **layout).results
+        )
 
-    turn = Emitter(body, location=emit.location)
-    optional = turn.value("IteratorGetNextAsOptional", [iterator], TensorType(VARIANT, ()), **layout)
-    turn.op("Yield", _or_stop(turn, turn.value("OptionalHasValue", [optional], _FLAG), take, body.arguments[1:]))
+    in_body = Emitter(body, location=emit.location)
+    optional = in_body.value("IteratorGetNextAsOptional", [iterator], TensorType(VARIANT, ()), **layout)
+    in_body.op(
+        "Yield", _or_stop(in_body, in_body.value("OptionalHasValue", [optional], _FLAG), take, body.arguments[1:])
+    )
     loop = emit.op("WhileRegion", initial, types_of(initial), [condition, body], is_stateless=False)
     return loop.results[len(initial) - len(stages[-1].initial) :]
 
 
-def _turn(emit: Emitter, stages: Sequence[_Stage], state: Sequence[Value], element: Sequence[Value]) -> list[Value]:
+def _pass_through(
+    emit: Emitter, stages: Sequence[_Stage], state: Sequence[Value], element: Sequence[Value]
+) -> list[Value]:
     """Pass one element through `stages`. Gives whether to go on, then the new state of them all."""
     if not stages:
         return [emit.constant(True, BOOL)]
     stage, count = stages[0], len(stages[0].initial)
     results = stage.apply(emit, state[:count], element)
     if stage.op.kind == "TakeWhileDataset":
-        return _or_stop(emit, results[0], lambda arm: _turn(arm, stages[1:], state, element), state)
-    goes_on, *later = _turn(emit, stages[1:], state[count:], results[count:])
+        return _or_stop(emit, results[0], lambda arm: _pass_through(arm, stages[1:], state, element), state)
+    goes_on, *later = _pass_through(emit, stages[1:], state[count:], results[count:])
     return [goes_on, *results[:count], *later]
 
 

@@ -105,7 +105,7 @@ def _diamond(block: Block, entries: Counter[Block]) -> bool:
 
 
 def _loop(header: Block, entries: Counter[Block]) -> bool:
-    """The header runs once ahead of the loop and again at the end of each turn, and the loop carries its values."""
+    """The header runs once ahead of the loop and again at the end of each iteration. The loop carries its values."""
     edges = _edges(header)
     returning = [_destination(edge, entries) is header for edge in edges]
     if sorted(returning) != [False, True]:

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from tfkiln.core.broadcast_constraints import TangledSizesError
+from tfkiln.core.broadcast_constraints import TooManyConstraintsError
 from tfkiln.errors import Error
 from tfkiln.ir import OPEN, Function, Module, Op, Signature, TensorType, Value
 from tfkiln.ir.dtypes import BOOL, F32, I32, I64
@@ -84,7 +84,7 @@ def _count_stuck(function: Function) -> float:
     """How many ops wait for a rank; infinity if the model is not valid so."""
     try:
         lowered = lower_function(function, None, True)
-    except TangledSizesError:
+    except TooManyConstraintsError:
         return 0
     except Error:
         return math.inf

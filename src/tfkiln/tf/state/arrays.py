@@ -145,7 +145,7 @@ def _reserved(op: Op) -> _Local:
 
 
 def _saved_for_gradient(push: Op, pop: Op, array: _Local) -> _Local:
-    """A loop saves the handle of each turn's array. Save what the array holds at the end of the turn instead."""
+    """Where a loop saves the handle of each iteration's array, save what the array holds at the iteration's end."""
     stack, end = push.operands[0], push.block.terminator
     assert stack.op
     stack.op.attrs["elem_type"] = VARIANT

@@ -15,7 +15,9 @@ def resolve_handles(module: Module) -> None:
     aliases = Aliases(module)
     passed = [value for value in aliases.handles if not value.producer("tf.VarHandleOp")]
     numbers = {name: number for number, name in enumerate(_numberable(aliases, passed))}
-    for op in module.walk() if numbers else ():
+    if not numbers:
+        return
+    for op in module.walk():
         if op.name == "tf.VarHandleOp" and (number := numbers.get(op.attrs.get("shared_name", ""))) is not None:
             for user in [user for user in op.result.users if user.name not in ACCESSES]:
                 user.replace_operand(op.result, Emitter.behind(op).constant(number))

@@ -60,7 +60,9 @@ def forward_accesses(block: Block, handles: Collection[Value]) -> dict[Value, Ac
 def lift_all(function: Function, handles: Iterable[Value]) -> None:
     """Leave the accesses of each handle in the block that defines it. Only reads and writes may use the handles."""
     order = {handle: index for index, handle in enumerate(handles)}
-    for op in function.body.walk_inner_first() if order else ():
+    if not order:
+        return
+    for op in function.body.walk_inner_first():
         if op.regions:
             lift(op, sorted(filter(order.__contains__, _accessed_in(op)), key=order.__getitem__))
 

@@ -79,10 +79,10 @@ def functional_control_flow_to_cfg(module: Module) -> None:
 
 @flag("tf-hoist-loop-invariant", GROUP)
 def hoist_loop_invariant(module: Module) -> None:
-    """Moves the pure ops that give the same result on each turn ahead of their `tf.WhileRegion`.
+    """Moves the pure ops that give the same result in each iteration ahead of their `tf.WhileRegion`.
 
     Reads of a variable that the function does not write move too, unless it takes a handle or calls a function.
-    As upstream, a hoisted op runs, and may fail, even if the loop has no turns.
+    As upstream, a hoisted op runs, and may fail, even if the loop never runs.
     """
     for function in module.functions.values():
         if function.region.blocks:

@@ -9,6 +9,6 @@ FORMS = standard.FORMS | tensorflow.FORMS
 
 
 def form_of(name: str) -> Form | None:
-    """The form that reads an op. More `tfl` and `arith` ops are read short than are written so."""
+    """The short form that reads an op. Some `tfl` and `arith` ops are read in a short form but written generically."""
     fallbacks = {"tfl": tensorflow.TflOneResult(), "arith": standard.Elementwise()}
     return FORMS.get(name) or fallbacks.get(name.partition(".")[0])

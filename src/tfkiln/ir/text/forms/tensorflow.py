@@ -26,7 +26,7 @@ _DEFAULT_PARALLEL_ITERATIONS = 10
 
 
 def _terminated(parser: Parser, terminator: str, arguments: Sequence[tuple[Use, TensorType]] = ()) -> Region:
-    """A region whose terminator may be left out when it has no operands."""
+    """Parse a region whose terminator may be left out when it has no operands."""
     region = parser.region(arguments)
     if not region.block.last or region.block.last.name != terminator:
         region.block.insert(Op(terminator))

@@ -81,8 +81,8 @@ def loss(
         ahead = core.select(step < lengths, _log_sum(core.stack(ways), 0) + core.gather(emitted, step), ahead)
         return [ahead, core.dynamic_update_slice(history, ahead[None], [step])]
 
-    def backward(turn: Tensor, behind: Tensor, history: Tensor) -> list[Tensor]:
-        step = steps - 1 - turn
+    def backward(iteration: Tensor, behind: Tensor, history: Tensor) -> list[Tensor]:
+        step = steps - 1 - iteration
         history = core.dynamic_update_slice(history, (core.gather(history, step) + behind)[None], [step])
         onward = behind + core.gather(emitted, step)
         ways = [_only(may_stay, onward), _shifted(onward, -1), _shifted(_only(may_skip, onward), -2)]

@@ -57,10 +57,10 @@ def _row_by_row(
     check_indices(indices, var.shape[0])
     inputs = _conformed(inputs, slots, at, (*indices.shape, *var.shape[1:]))
 
-    def update(turn: Tensor, *variables: Tensor) -> list[Tensor]:
-        start = [core.gather(indices, turn)]
+    def update(iteration: Tensor, *variables: Tensor) -> list[Tensor]:
+        start = [core.gather(indices, iteration)]
         rows = [core.dynamic_slice(x, start, [1]) for x in variables] + inputs[slots:]
-        rows[at] = core.dynamic_slice(inputs[at], [turn], [1])
+        rows[at] = core.dynamic_slice(inputs[at], [iteration], [1])
         return [core.dynamic_update_slice(x, row, start) for x, row in zip(variables, step(rows), strict=True)]
 
     return core.for_loop(var.builder, indices.size, update, inputs[:slots])

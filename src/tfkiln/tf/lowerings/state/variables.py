@@ -41,9 +41,9 @@ def scatter_div(b: Builder, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
         b.check(core.not_equal(rows, 0), "integer division by zero")
     rows = core.reshape(_rows_for(x, indices, rows), (indices.size, *x.shape[1:]))
 
-    def divide(turn: Tensor, x: Tensor) -> list[Tensor]:
-        at = [core.gather(core.flatten(indices), turn)]
-        return [core.dynamic_update_slice(x, core.dynamic_slice(x, at, [1]) / core.gather(rows, turn), at)]
+    def divide(iteration: Tensor, x: Tensor) -> list[Tensor]:
+        at = [core.gather(core.flatten(indices), iteration)]
+        return [core.dynamic_update_slice(x, core.dynamic_slice(x, at, [1]) / core.gather(rows, iteration), at)]
 
     return core.for_loop(b, indices.size, divide, [x])[0]  # type: ignore[no-any-return]
 

@@ -1,4 +1,4 @@
-"""Random core programs that mix views, updates in place, loops and branches, to tangle a back end's memory."""
+"""Random core programs that mix views, updates in place, loops and branches, to stress a back end's memory."""
 
 import random
 
@@ -6,7 +6,7 @@ from tfkiln import core
 from tfkiln.ir.dtypes import F32, I32
 
 
-class Tangler:
+class ProgramGenerator:
     """Every value in its pool is a float32 matrix of one shape, so that any step can follow any other."""
 
     def __init__(self, b, seed, pool, index, depth=0):
@@ -24,7 +24,9 @@ class Tangler:
     def nested(self, results):
         """A function that builds the same steps however often it is traced."""
         seed, steps, outer = self.random.random(), self.random.randrange(5), list(self.pool)
-        return lambda index, *more: Tangler(self.b, seed, [*outer, *more], index, self.depth + 1).run(steps, results)
+        return lambda index, *more: ProgramGenerator(self.b, seed, [*outer, *more], index, self.depth + 1).run(
+            steps, results
+        )
 
     def move_arithmetic(self, x, y):
         return [self.random.choice([lambda: core.tanh(x - y), lambda: core.select(x < y, x, y * 0.5)])()]
@@ -79,6 +81,6 @@ class Tangler:
         return core.branch(core.equal(self.index & 1, 0), lambda: then(self.index), lambda: otherwise(self.index))
 
 
-def tangled(seed, steps=14):
+def random_program(seed, steps=14):
     """A program of two matrices of one shape, and an int32 scalar."""
-    return lambda b, x, y, index: Tangler(b, seed, [x, core.conform(y, x.shape)], index).run(steps, 4)
+    return lambda b, x, y, index: ProgramGenerator(b, seed, [x, core.conform(y, x.shape)], index).run(steps, 4)
