@@ -46,7 +46,10 @@ class Emitter:
         return self.value("Const", [], TensorType(dtype, array.shape), value=array)
 
     def retyped(self, values: Sequence[Value], types: Sequence[TensorType]) -> list[Value]:
-        """The same tensors, typed as MLIR wants them at a call or a branch. Only what is known of shapes differs."""
+        """The same tensors, cast to the exact types that MLIR wants at a call or a branch.
+
+        Only the known shapes differ.
+        """
         return [
             value if is_same_type(value.type, type) else self.value("Cast", [value], type, Truncate=False)
             for value, type in zip(values, types, strict=True)
@@ -54,7 +57,7 @@ class Emitter:
 
 
 def is_same_type(a: TensorType, b: TensorType) -> bool:
-    """Unlike `==`, this minds what a resource or a variant holds."""
+    """Unlike `==`, this also compares what a resource or a variant holds."""
     return a == b and a.dtype.subtypes == b.dtype.subtypes
 
 

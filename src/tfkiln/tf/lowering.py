@@ -70,7 +70,7 @@ def keywords_of(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def lowers_lists(kind: str) -> Callable[[_F], _F]:
-    """As `lowers`, for when an operand of an op on tensors is a list."""
+    """As `lowers`, for an op on tensors that is given a list as an operand."""
     return lowers(f"_OfLists{kind}")
 
 

@@ -20,7 +20,7 @@ from tfkiln.tf import vocabulary
 
 VERSION_KEY = "tfkiln.version"
 VERSION = 1
-"""Of the files that `--to mlir` writes. It goes up when an older tfkiln would misread them."""
+"""The version of the files that `--to mlir` writes. It goes up when an older tfkiln would misread them."""
 
 _TENSOR_PROTO = re.compile(r'#tf_type<\s*tensor_proto\s*:\s*"0x((?:[0-9A-Fa-f]{2})*)"')
 _MAKE_LISTS = ("tf.TensorListReserve", "tf.EmptyTensorList")

@@ -1,4 +1,4 @@
-"""Finds the ops in MLIR text that break their own definitions, before a pass trips over them."""
+"""Finds the ops in MLIR text that break their own definitions, so that no pass has to cope with them."""
 
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Module, Op, Role, SymbolRef

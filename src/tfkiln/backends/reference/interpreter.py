@@ -1,8 +1,8 @@
 """The reference back end, which also runs what stays on the host: NumPy, one op at a time.
 
-A function is turned once into lists of steps, with a numbered slot for each value and each kernel already chosen. The
-only cleverness is that an array that nothing else can see is updated in place, without which filling a list would take
-quadratic time.
+A function is translated once into lists of steps, with a numbered slot for each value and each kernel already chosen.
+The only optimisation is that an array which nothing else can see is updated in place. Without that, filling a list
+would take quadratic time.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +59,7 @@ class Interpreter:
         self._results = self._reader(function.results)
 
     def __call__(self, *arguments: Array) -> list[Array]:
-        """The results are the caller's own."""
+        """Run the function. The results are fresh arrays, which the caller may change."""
         frame = Frame([*arguments, *self._constants], {}, set())
         assert len(frame.arrays) == len(self._slots)
         with np.errstate(all="ignore"):
@@ -110,7 +110,7 @@ class Interpreter:
         return run
 
     def _unsharing(self, op: Op) -> list[Step]:
-        """Keep private operands so: a result may be a view of one, and a table or a queue may hold on to one."""
+        """Steps that stop an operand from counting as private: a result may be a view of it, or a table may keep it."""
         exposed = [self._slots[value] for value in op.operands if _may_be_private(value)]
         results, may_hold = self._span(op.results), not op.spec.pure
 
@@ -190,7 +190,10 @@ class Interpreter:
     def _handover(
         self, sources: Sequence[Value], targets: Sequence[Value], dying: Sequence[Value], binds: Sequence[str]
     ) -> list[Step]:
-        """Pass values into, round or out of a region. One stays private only if it goes one way and is not kept."""
+        """A step that passes values into a region, out of it, or on to the next iteration.
+
+        A value stays private only if it goes to one target and its source dies.
+        """
         read, span = self._reader(sources), self._span(targets)
         touched = {self._slots[value] for value in (*sources, *targets)}
         moves = [
@@ -240,7 +243,7 @@ def _may_be_private(value: Value) -> bool:
 
 
 def _for_sizes(attrs: dict[str, Any], make: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, int]], Any]:
-    """From a call's sizes to what `make` gives for the attributes at those sizes."""
+    """A function of a call's sizes, which gives what `make` makes of the attributes at those sizes."""
     names = sorted(symbols_of(symbolic_parts(tuple(attrs.values()))))
     if not names:
         made = make(attrs)

@@ -1,4 +1,4 @@
-"""Sizes that depend on data, in a file whose consumer must know every shape once it knows the arguments'."""
+"""Removes the sizes that depend on data from an export, whose consumer derives every shape from the arguments'."""
 
 from tfkiln.backends.xla.capacities import plan_capacities
 from tfkiln.backends.xla.specialise import OutgrownError, specialise
@@ -10,9 +10,9 @@ from tfkiln.ir.dims import symbol_name
 
 
 def fix_sizes(function: Function, bound: int | None) -> tuple[Function, list[str]]:
-    """Give lists room for `bound` rows. Gives the function, and the sizes of outputs that are now padded to `bound`.
+    """Give lists room for `bound` rows, and give the function and the output sizes that are now padded to `bound`.
 
-    The true value of each such size follows the other results.
+    The true value of each such size is added after the other results.
     """
     padded = [op for op in function.body if op.kind == "size" and bound and _only_cuts_outputs(op)]
     for op in padded:
@@ -29,7 +29,7 @@ def fix_sizes(function: Function, bound: int | None) -> tuple[Function, list[str
 
 
 def size_blockers(function: Function) -> list[Blocker]:
-    """For a function that `fix_sizes` has done what it can for."""
+    """A blocker for each size that still depends on data after `fix_sizes`."""
     unfixed = [op for op in function.walk() if op.binds]
     cause = "a size here depends on data, and StableHLO's consumers need it to follow from the input shapes."
     remedy = "If it is the length of a list, give --bound steps=N. Otherwise use --to c, or cut here with --output."

@@ -1,7 +1,7 @@
-"""Growing lists on a compiler that needs fixed sizes.
+"""Lists that grow, on a compiler that needs fixed sizes.
 
-Every buffer of a list gets one capacity. A call that outgrows it stops at once and says how many rows it wanted, and is
-made again with several times as many. The attempts form a geometric series, so the time stays linear.
+All the buffers of a list get one capacity. A call that outgrows it stops at once and reports how many rows it wanted.
+It is then repeated with several times as many. The attempts form a geometric series, so the time stays linear.
 """
 
 from collections.abc import Sequence

@@ -27,8 +27,8 @@ from tfkiln.ir.attributes import attribute_key
 
 _CACHE = CacheFolder("xla-1", capacity=1 << 30)
 CPU_OPTIONS = {
-    "xla_cpu_enable_fast_min_max": False,  # Which would lose NaNs.
-    "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen runs convolutional networks twice as fast as YNNPACK does.
+    "xla_cpu_enable_fast_min_max": False,  # The fast forms would lose NaNs.
+    "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen is faster than YNNPACK on convolutional networks.
 }
 _RECURRENT_CPU_OPTIONS = CPU_OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 
@@ -38,7 +38,10 @@ _module_call.multiple_results = True
 
 @dataclass(eq=False)
 class _Module:
-    """JAX's caches hold on to a primitive's parameters, so this is emptied once it has been lowered."""
+    """StableHLO text as a parameter of a JAX primitive.
+
+    JAX's caches keep those, so it is emptied once it is lowered.
+    """
 
     text: str
     results: Sequence[TensorType]
@@ -107,7 +110,7 @@ class Devices:
         self.can_call_host = self.are_cpus and self._mesh is None
 
     def place(self, array: Array) -> Any:
-        """Each array is sent once, however many clusters and shapes use it."""
+        """Put an array on the devices. Each is sent once, however many clusters and shapes use it."""
         key = attribute_key(array)
         if key not in self._placed:
             with jax.enable_x64(True):
@@ -123,7 +126,10 @@ class Devices:
         callbacks: Sequence[Callable[..., Any]] = (),
         is_recurrent: bool = False,
     ) -> Callable[..., list[Array]]:
-        """The module's `main` takes `arguments`, of which `weights`, from `place`, are the last."""
+        """Compile a module whose `main` takes `arguments`.
+
+        The last of those are the `weights`, which come from `place`.
+        """
         options = (_RECURRENT_CPU_OPTIONS if is_recurrent else CPU_OPTIONS) if self.are_cpus else {}
         fed = [self._sharding(type.shape) for type in arguments[: len(arguments) - len(weights)]]
         shardings = [*fed, *[self._sharding()] * len(weights)]
@@ -148,7 +154,7 @@ class Devices:
                 raise Error(f"XLA could not finish the call. Is a replica gone, or memory short? {error}") from error
 
         def call_wide(*arrays: Array) -> list[Array]:
-            with jax.enable_x64(True):  # Or JAX would narrow the arguments.
+            with jax.enable_x64(True):  # Otherwise JAX would narrow the arguments to 32 bits.
                 return call(*arrays)
 
         return call_wide if any(type.dtype.bits >= 64 for type in (*arguments, *results)) else call
@@ -180,7 +186,7 @@ def _spread(array: Array, sharding: Any) -> Any:
 
 
 def _through_disk(text: str, options: dict[str, Any], build: Callable[[], Any]) -> Any:
-    """The cache is disposable: whatever goes wrong with it, compiling goes on."""
+    """Load the executable from the cache, or build and store it. A failure of the cache never stops compiling."""
     device = jax.local_devices()[0]
     made_for = jaxlib.__version__, jax.__version__, device.device_kind, device.id, processor_identity(), options
     name = hashlib.sha256(f"{made_for}{text}".encode()).hexdigest()

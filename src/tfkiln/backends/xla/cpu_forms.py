@@ -17,7 +17,7 @@ _FEWEST_ROWS_IN_A_BATCH = 8
 
 
 def multiplies_batches_in_a_loop(function: Function) -> bool:
-    """As a recurrent network does. YNNPACK is quicker there than Eigen, and nowhere else."""
+    """Whether it does so, as a recurrent network does. That is the one case in which YNNPACK is faster than Eigen."""
     looped = (op for loop in function.body if loop.role is Role.LOOP for op in loop.walk() if op.kind == "matmul")
     return any(
         math.prod(evaluate(dim, {}) for dim in op.result.type.shape[:-1]) >= _FEWEST_ROWS_IN_A_BATCH for op in looped

@@ -42,7 +42,7 @@ def _annotated(items: Sequence[str], notes: Sequence[str]) -> str:
 
 
 def _python_callback(w: Writer, index: int, operands: Sequence[Ref], types: Sequence[TensorType]) -> list[Ref]:
-    """As JAX calls the Python function with this index among an executable's."""
+    """The custom call by which JAX calls the Python function that has this index in the executable."""
 
     def row_major(types: Sequence[TensorType]) -> str:
         orders = (list(reversed(range(len(type.shape)))) for type in types)

@@ -27,7 +27,10 @@ _LARGEST_EMBEDDED = 1024
 
 
 class XlaFunction:
-    """Takes `function` over. `split` is given it back if, for some shapes, a size in it still depends on data."""
+    """Takes `function` over.
+
+    If for some shapes a size in it still depends on data, `split` is asked to partition it.
+    """
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class XlaFunction:
         return checked
 
     def _explain(self, *arrays: Array) -> Sequence[Array]:
-        """Interpret a call that has failed, which raises with the values that stayed on the device."""
+        """Repeat a failed call in the interpreter, whose error can show the values that stayed on the device."""
         self._host.rewind(arrays)
         return Interpreter(clone_function(self._source), self._host.kernel)(*arrays)
 

@@ -1,8 +1,8 @@
 """The calls that compiled loops and branches make to the host.
 
-A call of a function may be made again: with longer buffers, or in the interpreter to explain a failure. The host must
-neither change a table twice for that, nor show a loop what a later one has written. So if the function writes at all,
-the second attempt is given all the answers that the first one got.
+A call of a function may be repeated: with longer buffers, or in the interpreter to explain a failure. That must not
+change a table twice, or let a loop see what a later loop has written. So if the function writes at all, a repeat is
+given the answers that the first attempt got.
 """
 
 from collections import deque
@@ -36,7 +36,7 @@ class _Journal:
 
 
 class HostCalls:
-    """For one function. `host_kernel` gives the kernel of a `HOST_CALL` op."""
+    """The host calls of one function. `host_kernel` gives the kernel of a `HOST_CALL` op."""
 
     def __init__(self, function: Function, host_kernel: Callable[[Op], Kernel]) -> None:
         self._host_kernel = host_kernel
@@ -75,7 +75,7 @@ class HostCalls:
         dtypes, failed = [type.dtype.numpy for type in types], np.array(op.attrs["code"], np.int32)
 
         def call(*operands: Array) -> tuple[Array, ...]:
-            *arrays, status = map(np.array, operands)  # XLA only lends its memory.
+            *arrays, status = map(np.array, operands)  # The memory is XLA's, and is valid only during the callback.
             if not status:
                 with suppress(Error):
                     results = kernel(*arrays)

@@ -1,4 +1,4 @@
-"""The way from core to the ops that have a spelling, checks aside."""
+"""Rewrites core into the ops that `spellings.py` can write. Checks are left for `status.py`."""
 
 from tfkiln.backends.xla import semantics
 from tfkiln.backends.xla.cpu_forms import CPU_FORMS
@@ -13,19 +13,19 @@ from tfkiln.rewrite.driver import Rules
 
 
 def expand_composites(function: Function) -> None:
-    """Leave only those that XLA has kernels for, at least once their sizes are known."""
+    """Expand all composites but those that XLA has kernels for, at least once their sizes are known."""
     legalise(function, lambda op: op.kind == "max_pool" or _is_chlo(op))
 
 
 def prepare(function: Function, *, portable: bool, on_cpu: bool) -> None:
-    """A `portable` function needs no dialect but StableHLO."""
+    """Legalise a function for XLA. If it must be `portable`, it uses no dialect but StableHLO."""
     legalise(function, lambda op: not is_symbolic(op.attrs) if op.kind == "max_pool" else _is_chlo(op) and not portable)
     Rules(semantics.ALWAYS, CPU_FORMS if on_cpu else semantics.UNORDERED_SCATTER).apply(function)
     tidy(function)
 
 
 def tidy(function: Function) -> None:
-    """Does not simplify, which could undo the rewrites."""
+    """Remove duplicates and dead code. It does not simplify, since that could undo the rewrites."""
     forward_invariants(function)
     merge_duplicates(function)
     remove_dead_code(function)

@@ -1,4 +1,4 @@
-"""Rewrites for the places where StableHLO lacks a core op, or XLA would compute something else than core says."""
+"""Rewrites for the places where StableHLO lacks a core op, or where XLA's result would differ from core's."""
 
 from functools import reduce
 
@@ -18,7 +18,7 @@ ALWAYS = Rules()
 UNORDERED_SCATTER = Rules()
 """For every device but the CPU, which applies a scatter's updates in order."""
 
-define("barrier", same_type)  # XLA's simplifier cannot see through it.
+define("barrier", same_type)  # An identity that XLA's simplifier cannot see through.
 define("largest", lambda x, k: TensorType(I32, (*x.shape[:-1], k)))  # The positions of XLA's top-k.
 
 
@@ -111,7 +111,7 @@ def scan_by_doubling(b: Builder, op: Op) -> Tensor | None:
 
 @ALWAYS.on("arg_reduce")
 def first_position_of_extreme(b: Builder, op: Op) -> Tensor:
-    """Two plain reductions vectorise, which one over pairs does not."""
+    """Two plain reductions vectorise, while one over pairs of a value and a position does not."""
     (x,), axis, kind = b.operands(op), op.attrs["axis"], op.attrs["kind"]
     if x.dtype.is_float:
         x = core.select(core.equal(x, x), x, identity_of(kind, x.dtype))
@@ -123,7 +123,7 @@ def first_position_of_extreme(b: Builder, op: Op) -> Tensor:
 
 @ALWAYS.on("top_k")
 def top_k_in_total_order(b: Builder, op: Op) -> list[Tensor]:
-    """XLA tells the zeros apart, and the NaNs, by their signs."""
+    """XLA orders the two zeros, and NaNs, by their signs, which core does not."""
     (x,) = b.operands(op)
     keys = core.select(core.equal(x, x), core.select(core.equal(x, 0), 0, x), np.nan)
     positions = b.emit("largest", keys, k=op.attrs["k"])
@@ -166,7 +166,7 @@ def widen_indices(b: Builder, op: Op) -> Tensor | None:
 
 @UNORDERED_SCATTER.on("scatter")
 def keep_last_updates(b: Builder, op: Op) -> Tensor | None:
-    """Sends each update that a later one overwrites out of range."""
+    """Moves the index of each update that a later one overwrites out of range, so that their order does not matter."""
     x, indices, updates = b.operands(op)
     if op.attrs["combine"] != "set" or indices.shape == (1,) or indices.producer("barrier"):
         return None

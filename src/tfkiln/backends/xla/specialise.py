@@ -66,7 +66,10 @@ class _Specialiser(CoreRebuilder):
 
 
 def _covering(x: Tensor, starts: Shape, sizes: Shape, strides: Sequence[int]) -> Tensor:
-    """A slice can reach past a buffer that is about to overflow. The result is then thrown away, but must compile."""
+    """Pad `x` to cover a slice that reaches past a buffer about to overflow.
+
+    The result is discarded, but must compile.
+    """
     windows = zip(x.shape, starts, sizes, strides, strict=True)
     excess = [start + (size - 1) * stride + 1 - extent if size != 0 else 0 for extent, start, size, stride in windows]
     return core.pad(x, [(0, max(count, 0) if isinstance(count, int) else 0) for count in excess])

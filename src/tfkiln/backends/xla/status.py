@@ -15,11 +15,11 @@ _CHECKS = ("core.check", "core.require", HOST_CALL)
 
 
 def checks_to_status(function: Function) -> list[Op]:
-    """Gives the checks that were removed. If there were any, the function gains an int32 result.
+    """Replace the checks with a status, and give them. If there were any, the function gains an int32 result.
 
-    That status is 0, or n if the nth check failed. A check marked `reports` gives minus the operand that it shows
-    instead. A loop stops once the status is not 0. A call to the host stays, and passes the status on, which keeps such
-    calls in order and lets the host skip those that come after a failure.
+    The status is 0, or n if the nth check failed. A check marked `reports` gives minus the operand that it shows
+    instead. A loop stops once the status is not 0. A call to the host passes the status on, which keeps such calls in
+    order and lets the host skip those that come after a failure.
     """
     threader = _Threader(function)
     if _has_checks(function.body):
@@ -87,7 +87,10 @@ def _has_checks(block: Block) -> bool:
 
 
 def _rotate(function: Function, loop: Op) -> None:
-    """A condition cannot hand a status on. So compute it before the loop and at the end of the body, and carry it."""
+    """Rotate a loop, since a condition cannot pass a status on.
+
+    It is computed before the loop and at the body's end.
+    """
     condition, body = loop.blocks
 
     def computed(values: Sequence[Value], before: Op) -> Value:

@@ -1,4 +1,4 @@
-"""Writes StableHLO ops in MLIR's generic form. Where a size is symbolic, an op's dynamic twin is written instead."""
+"""Writes StableHLO ops in MLIR's generic form. Where a size is symbolic, the op's dynamic variant is written."""
 
 import itertools
 from collections import ChainMap
@@ -167,7 +167,7 @@ class Writer:
         return self._fold("minimum" if atom.kind == "min" else "maximum", args)
 
     def _floor_div(self, a: Ref, b: Ref) -> Ref:
-        """Of a size by one that is not negative. Dividing by 0 gives 0."""
+        """Divide a size by one that is not negative, rounding down. Dividing by 0 gives 0."""
         zero, divisor = self.size(0), self.apply("maximum", b, self.size(1))
         quotient = self.apply("divide", a, divisor)
         too_high = self.compare("GT", self.apply("multiply", quotient, divisor), a)

@@ -1,4 +1,4 @@
-"""Executor graphs with Switch, Merge and frames go the way of a GraphDef's nodes, and become region control flow."""
+"""Turns executor graphs that have Switch, Merge and frames into regions, with the code that does so for a GraphDef."""
 
 from tfkiln.importers.tensorflow.control_flow import emit_graph
 from tfkiln.importers.tensorflow.emitter import NodeEmitter

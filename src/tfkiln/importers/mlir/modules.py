@@ -52,7 +52,7 @@ def import_mlir(path: Path, signature: str | None = None) -> Module:
 
 
 def is_tfl_stage(module: Module) -> bool:
-    """Whether tfkiln wrote it so. TensorFlow's `tfl` text declares no signatures, and has other attributes."""
+    """Whether this is the `tfl` stage as tfkiln writes it. TensorFlow's own `tfl` text declares no signatures."""
     vocabularies = {op.name.partition(".")[0] for op in module.walk()}
     return bool(module.signatures) and vocabularies == {"tfl", "func"}
 
@@ -126,7 +126,7 @@ def _select(module: Module, path: Path, key: str | None) -> None:
 
 
 def _define_core_ops(module: Module) -> None:
-    """A composite is defined by the module that builds it, and nothing has built the ones that come from a file."""
+    """Import the Python modules that define composites, if the text uses one that is not defined yet."""
     if any(op.name.startswith("core.") and op.spec is OPAQUE for op in module.walk()):
         all_lowerings()
         for found in pkgutil.iter_modules(core.__path__, f"{core.__name__}."):
@@ -137,7 +137,7 @@ def _define_core_ops(module: Module) -> None:
 
 
 def _make_runnable(module: Module, function: Function) -> None:
-    """Leave one block of the ops that the other importers make."""
+    """Reduce a function to one block, which holds only the ops that the other importers make."""
     for op in function.walk():
         _respell(op)
         if op.parent and (fault := signature_fault(op)):

@@ -32,7 +32,9 @@ _BOUND, _EXPORTED = "tf_saved_model.bound_input", "tf_saved_model.exported_names
 
 
 def find_signatures(module: Module, folder: Path) -> None:
-    """They are the exported functions, else those marked as entries, else the public ones that nothing calls."""
+    """Signatures are the exported functions, or else those marked as entries, or else the public ones that nothing
+    calls.
+    """
     top_level: list[Op] = list(module.attrs.get(GLOBALS, ()))
     symbols = {op.attrs["sym_name"]: op for op in top_level if "sym_name" in op.attrs}
     defined = [function for function in module.functions.values() if function.region.blocks]
@@ -73,7 +75,7 @@ def _names(attrs: Sequence[Mapping[str, Any]], listed: str, count: int, stem: st
 
 
 def _bind_inputs(module: Module, function: Function, symbols: Mapping[str, Op], folder: Path) -> None:
-    """An argument that stands for a global tensor or an asset becomes an op."""
+    """Replace each argument that stands for a global tensor or an asset with an op that gives it."""
     pairs = list(zip(function.arguments, function.attrs.get("arg_attrs", ()), strict=False))
     emit = Emitter(function.body, function.body.first)
     for argument, attrs in pairs:

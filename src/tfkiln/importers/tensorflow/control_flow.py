@@ -1,7 +1,7 @@
 """Emits a graph, turning TensorFlow 1's Switches and Merges into branch ops and its frames into loop ops.
 
-Each node goes inside one branch region for each choice in its guard, and a Merge becomes a result of the branch op.
-A value that one branch op computes and a later one needs, as gradients do, travels between them in an optional.
+Each node goes inside one branch region for each choice in its guard, and a Merge becomes a result of the branch op. A
+gradient may need, in a later branch op, a value that an earlier one computed. Such a value is passed on in an optional.
 """
 
 from __future__ import annotations
@@ -43,7 +43,10 @@ def emit_graph(
 
 
 class _Plan:
-    """What there is to emit in one frame. Switches, and Identities in branches, only forward values."""
+    """The steps to emit for one frame.
+
+    Switches, and Identities in branches, are not steps: they only forward values.
+    """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.deadness = Deadness(nodes)
@@ -75,7 +78,7 @@ class _Plan:
         self.guards[node.name], self.needs[node.name] = guard, needs
 
     def selector(self, node: Node, choices: Guard) -> Tensor | None:
-        """What must be chosen next, on the way to where `node` runs."""
+        """The next selector to branch on in order to reach `node`, given the `choices` that have been made."""
         selector = undecided(self.guards[node.name], choices)
         if selector or node.kind not in MERGES:
             return selector
@@ -118,7 +121,7 @@ def _is_repeatable(node: Node) -> bool:
 
 
 class _Walk:
-    """One emission of a plan's steps. A loop's plan has three: for its condition, its body and its exits."""
+    """Emits a plan's steps once. A loop's plan is emitted three times: for its condition, its body and its exits."""
 
     def __init__(self, emitter: NodeEmitter, plan: _Plan, feeds: Mapping[Tensor, Value]) -> None:
         self.emitter = emitter
@@ -192,7 +195,7 @@ class _Walk:
             self.values[tensor] = self._join(op, values, self.plan.deadness.nodes[tensor[0]].kind == "RefMerge")
 
     def _join(self, op: Op, values: list[Value], keep_references: bool) -> Value:
-        """The one of `values` whose branch of `op` ran."""
+        """Make a result of the branch `op`, which is whichever of `values` comes from the arm that ran."""
         if len(set(values)) == 1 and not self._branch_blocks.get(values[0].block):
             return values[0]
         references = self.emitter.references
@@ -206,7 +209,7 @@ class _Walk:
         return result
 
     def _recover(self, block: Block, value: Value, location: Location) -> Value:
-        """Bring `value` out of the finished branches that hold it."""
+        """Make `value` usable in `block`, by passing it out of the finished branches that hold it."""
         make, dtype = self.emitter.op, value.type.dtype
         if value not in self._optionals:
             attrs = {"Toutput_types": (dtype,)}

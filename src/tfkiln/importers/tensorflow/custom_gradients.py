@@ -38,7 +38,7 @@ class CustomGradients:
         }
 
     def _bound_objects(self) -> dict[int, Tensor]:
-        """The variables and other objects that the top-level calls pass to their functions, by their numbers."""
+        """The variables and other objects that the top-level calls pass to their functions, by their node numbers."""
         graph, found = self._translator.graph, dict[int, Tensor]()
         for call in (graph[name] for name, node in graph.protos.items() if node.op.endswith("PartitionedCall")):
             if call.attrs["f"].name in self._signatures:
@@ -55,7 +55,7 @@ class CustomGradients:
             pending += dict.fromkeys(new)
 
     def _link_in(self, function: Function) -> list[Function]:
-        """Gives the gradient functions that `function` now calls."""
+        """Link the custom gradients of one function, and give the gradient functions that it now calls."""
         ops, called = list(function.walk()), []
         for op in ops:
             if op.kind == "IdentityN" and op.attrs.get(OVERRIDE) in self._registered:
@@ -70,7 +70,7 @@ class CustomGradients:
         return called
 
     def _offer(self, function: Function, ops: Sequence[Op], tensor: Tensor, number: int) -> None:
-        """Label a tensor that some gradient captures."""
+        """Mark a tensor that some gradient function captures, so that the capture can find it after inlining."""
         node, index = tensor
         names = [argument.name for argument in self._translator.library[function.name].signature.input_arg]
         if node in names:

@@ -1,7 +1,8 @@
-"""When each tensor of a TensorFlow 1 graph is alive.
+"""Works out when each tensor of a TensorFlow 1 graph is alive.
 
-A Switch gives a value on one output and a dead token on the others. A node is dead if any input is, except that a
-Merge is alive if any is. So each tensor has a guard: the choices that must have been made for it to be alive.
+A Switch gives a value on one output and a dead token on the others. A node is dead if any of its inputs is dead, except
+for a Merge, which is alive if any input is alive. So each tensor has a guard: the choices that must have been made for
+it to be alive.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,7 +45,7 @@ def _conjunction(guards: Iterable[Guard | None]) -> Guard | None:
 
 
 class Deadness:
-    """The guards of an acyclic graph, given in running order. None is the guard of what is never alive."""
+    """The guards of the tensors of an acyclic graph, given in running order. A tensor that is never alive has None."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes = {node.name: node for node in nodes}
@@ -68,7 +69,7 @@ class Deadness:
         return self._sources.get(tensor, tensor)
 
     def arms(self, merge: Node, choices: Guard) -> list[tuple[int, Guard]]:
-        """The inputs of a Merge that can be alive after `choices`: their places and their guards."""
+        """The position and the guard of each input of a Merge that can be alive after `choices`."""
         guards = enumerate(map(self.of_tensor, merge.inputs))
         return [(index, guard) for index, guard in guards if guard is not None and compatible(guard, choices)]
 

@@ -1,7 +1,7 @@
-"""Nodes become ops, one at a time.
+"""Turns nodes into ops, one at a time.
 
 A reference to a TensorFlow 1 variable becomes a handle, which is read just before each op that wants a value. Identity
-and Switch hand a reference on, because in TensorFlow their outputs share the variable's memory and see later writes.
+and Switch pass a reference on, because in TensorFlow their outputs share the variable's memory and see later writes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -66,7 +66,7 @@ class NodeEmitter:
         return result
 
     def read(self, block: Block, value: Value, location: Location) -> Value:
-        """`value` itself, or what it refers to at this point."""
+        """`value` itself or, if it is a reference, a read of its variable at this point."""
         if value not in self.references:
             return value
         dtype = self.references[value]
@@ -114,7 +114,7 @@ class NodeEmitter:
         attrs: dict[str, Any] = node.attrs | {"container": "", "shared_name": resource_name(node, self.scope)}
         attrs.pop("var_name", None)
         if node.kind == "Variable" and attrs["shape"].dims == ():
-            attrs["shape"] = PartialShape(None)  # This first version could not tell a scalar from an unknown shape.
+            attrs["shape"] = PartialShape(None)  # The op's first version could not tell a scalar from an unknown shape.
         handle = self.op(block, "VarHandleOp", (), [RESOURCE], attrs, node.location).result
         if node.kind != "VarHandleOp":
             self.references[handle] = attrs["dtype"]

@@ -20,10 +20,13 @@ EXITS = ("Exit", "RefExit")
 
 @dataclass(eq=False, slots=True)
 class Loop(Node):
-    """Its inputs are the first values of `carried`, then those of `invariants`. Its outputs are `exits`."""
+    """A whole frame as one node.
+
+    Its inputs are the initial values of `carried`, and then those of `invariants`. Its outputs are `exits`.
+    """
 
     body: list[Node]
-    """All that runs in the frame, the condition too. It reads `carried` and `invariants` as if they were fed."""
+    """Every node in the frame, the condition's too. They read `carried` and `invariants` as if those were fed."""
     carried: list[Node]
     invariants: list[Tensor]
     condition: Tensor
@@ -42,7 +45,7 @@ class _Frame:
 
 
 def fold_frames(nodes: Sequence[Node]) -> list[Node]:
-    """`nodes` are in running order, and so is the result."""
+    """Replace each frame with a `Loop`. `nodes` are in running order, and so is the result."""
     root, *frames = _assign_frames(nodes)
     positions = {node.name: position for position, node in enumerate(nodes)}
 

@@ -1,4 +1,4 @@
-"""A MetaGraph becomes a module. A SavedModel holds some, and a bare GraphDef is one with nothing but its graph."""
+"""Turns a MetaGraph into a module. A SavedModel holds MetaGraphs, and a bare GraphDef counts as one."""
 
 import os
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def import_meta_graph(
 ) -> Module:
     """`checkpoint` is the prefix of the saved variables, and `assets` the folder of files that the graph reads.
 
-    The graph comes apart from the rest, because putting a bare one into a MetaGraph would copy all its weights.
+    The graph is passed separately, because putting a bare one into a MetaGraph would copy all its weights.
     """
     paths = _asset_paths(meta_graph, assets) if assets else {}
     constants = {tensor: np.array(os.fsencode(path), object) for tensor, path in paths.items()}

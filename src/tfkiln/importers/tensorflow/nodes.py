@@ -46,7 +46,7 @@ class Node:
 
 
 def fed(tensor: Tensor) -> Tensor:
-    """What a tensor is called when it comes from outside. No node has a colon in its name."""
+    """The name of a tensor that is fed from outside. It has a colon, so it cannot be the name of any node."""
     return f":{tensor[0]}", tensor[1]
 
 

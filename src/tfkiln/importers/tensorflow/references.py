@@ -1,4 +1,4 @@
-"""TensorFlow 1's ops on references, and their twins on resource handles, which are all that later stages know."""
+"""Maps TensorFlow 1's ops on references to their equivalents on resource handles. Later stages know only those."""
 
 from functools import cache
 from typing import Any
@@ -25,7 +25,7 @@ def resource_twin(kind: str) -> str | None:
     if kind in VARIABLES or not known or not any(argument.is_ref for argument in known.inputs + known.outputs):
         return None
     if kind.startswith("TensorArray"):
-        return None  # The first generation differs from the third in more than its handles.
+        return None  # The first version of these ops differs from the third in more than its handles.
     return next((twin for twin in (_IRREGULAR.get(kind, ""), f"Resource{kind}", f"{kind}V2") if op_def(twin)), None)
 
 

@@ -61,7 +61,8 @@ class Restoration:
     def _captured(self) -> dict[str, _Saved]:
         """The variables that TensorFlow 2 functions capture, traced through the object graph.
 
-        Keras 3 can save a copy of a variable in place of the one that the function reads. Only this ties the two.
+        Keras 3 can save a copy of a variable in place of the one that the function reads, and only the object graph
+        connects the two.
         """
         if not self._objects.concrete_functions or _OBJECT_GRAPH not in self._checkpoint:
             return {}
@@ -110,7 +111,10 @@ class Restoration:
         return name in self._set_otherwise
 
     def other_effects(self, resources: Collection[str]) -> list[Op]:
-        """The ops that restore `resources` in other ways, in order and with saved tensors as constants. Ask once."""
+        """The ops that restore `resources` other than by assignment, in order, with saved tensors as constants.
+
+        The ops are handed over, so call this only once.
+        """
         needed: set[Value] = set()
         ops = []
         for op in reversed(self._block):
@@ -132,7 +136,7 @@ class Restoration:
 
 
 def _default_keys(meta_graph: Any, graph: Graph) -> dict[str, _Saved]:
-    """A graph without a saver, such as a TensorFlow 1 Hub module, gets one that saves each variable under its name."""
+    """The checkpoint keys of a graph that has no saver, such as a TensorFlow 1 Hub module: each variable's own name."""
     if "variables" not in meta_graph.collection_def:
         return {}
     keys = {}

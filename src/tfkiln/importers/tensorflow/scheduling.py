@@ -12,11 +12,12 @@ def schedule(
     selectors: Mapping[str, Tensor | None],
     merges: frozenset[str],
 ) -> Iterator[list[Node]]:
-    """Batches that can run in turn: a node without a selector alone, or connected nodes that have the same one.
+    """Batches of nodes, in an order in which they can run.
 
-    `nodes` are in running order. `merges` are those whose values leave the branch op, so that they connect nothing
-    to their users. A batch is split only where something outside it lies between two of its nodes, as the loss lies
-    between a condition and its gradient.
+    A batch is one node without a selector, or connected nodes that have the same selector. `nodes` are in running
+    order. The values of `merges` leave the branch op, so they do not connect a batch to their users. A batch is split
+    only where something outside it lies between two of its nodes, as the loss lies between a condition and its
+    gradient.
     """
     position = {node.name: index for index, node in enumerate(nodes)}
     before = [[position[name] for name in needs[node.name] if name in position] for node in nodes]

@@ -58,7 +58,10 @@ def _components(infos: Mapping[str, Any]) -> Iterator[tuple[str, str, TensorType
 def choose(
     translator: Translator, base: Interface, inputs: Sequence[str] | None, outputs: Sequence[str] | None
 ) -> Interface:
-    """`base`, cut at the given keys or tensors. Without `inputs`, all that the outputs need from outside is one."""
+    """`base`, cut at the given keys or tensors.
+
+    Without `inputs`, whatever the outputs need from outside is an input.
+    """
     graph = translator.graph
     chosen = Interface(declared=base.declared)
     names = outputs or list(base.outputs) or likely_outputs(graph)
@@ -92,14 +95,14 @@ def _find(graph: Graph, name: str, keys: Mapping[str, Tensor], side: str) -> Ten
 
 
 def likely_outputs(graph: Graph) -> list[str]:
-    """What is computed and never used, apart from the leavings of training, saving and summaries."""
+    """The tensors that are computed and never used, apart from those left over from training, saving and summaries."""
     nodes = graph.protos
     aside = {name for name, node in nodes.items() if _is_aside(name, node.op)}
     used = {parse_tensor(i.lstrip("^"))[0] for name, node in nodes.items() if name not in aside for i in node.input}
     ends = [name for name in nodes if name not in used and name not in aside and _could_be_output(graph, name)]
     dependent = _dependent_on_placeholders(graph)
     ends = [name for name in ends if name in dependent] or ends
-    # Loops leave their counters and final states behind, which count only if there is nothing else.
+    # Loops leave their counters and final states unused. Those count only if there is nothing else.
     ends = [name for name in ends if nodes[name].op not in EXITS] or ends
     names = []
     for name in ends:
@@ -158,7 +161,7 @@ def translate_signature(translator: Translator, key: str, interface: Interface) 
 
 
 def _constant(graph: Graph, node: Node, given: Collection[Tensor] = ()) -> Array | None:
-    """What `node` passes on, unless that comes through one of the tensors that a caller may give."""
+    """The constant that `node` passes on, unless it comes through a tensor that a caller may feed."""
     seen = set()
     while node.kind in ("Identity", "PlaceholderWithDefault") and node not in seen:
         if node.inputs[0] in given:
@@ -179,7 +182,7 @@ def _input_type(translator: Translator, tensor: Tensor, declared: TensorType | N
 
 
 def _recorded_shape(translator: Translator, node: Node, index: int) -> Shape | None:
-    """The shape that TensorFlow would hold a fed value to, where the node itself tells it."""
+    """The shape that TensorFlow would require of a value fed here, if the node records one."""
     attrs = node.attrs
     if node.kind in PLACEHOLDERS and "shape" in attrs:
         is_old = node.kind == "Placeholder" and translator.producer < _FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS

@@ -18,7 +18,7 @@ _INITIALIZER = "__initializer"
 def add_state(
     module: Module, translator: Translator, init_ops: Sequence[str], restore: Callable[[], Restoration | None]
 ) -> None:
-    """`restore` is called only if the signatures use some resource."""
+    """Add the variables and the initializer. `restore` is called only if the signatures use some resource."""
     used = _resources(module.functions.values())
     if not used:
         return
@@ -26,7 +26,7 @@ def add_state(
     steps = {name: _touched(translator, name) for name in _steps(translator.graph, init_ops)}
     targets: list[str] = []
     settled: set[str] = set()
-    # Setting one resource up may need another, so this goes on until no more turn up.
+    # Setting one resource up may need another, so this repeats until it finds no more.
     while fresh := [name for name in used if name not in settled]:
         settled.update(fresh)
         for name in fresh:
@@ -66,7 +66,7 @@ def _touched(translator: Translator, target: str) -> dict[str, Op]:
 
 
 def _steps(graph: Graph, init_ops: Sequence[str]) -> Sequence[str]:
-    """The separate things that init ops group together."""
+    """The separate steps of initialisation, which the init ops only group together."""
     names = list(init_ops)
     seen = set(names)
     for name in names:
@@ -84,7 +84,10 @@ def _variable(handle: Op, restoration: Restoration | None) -> Variable:
 def _fall_back_on_initial_value(
     module: Module, translator: Translator, handle: Op, restoration: Restoration | None
 ) -> dict[str, dict[str, Op]]:
-    """Give an unsaved variable the value that the graph first assigns to it: at once, or by the step returned."""
+    """Give a variable that was not saved the value that the graph first assigns to it.
+
+    If that value is not a constant, this gives the step that must run to assign it.
+    """
     graph, node, name = translator.graph, handle.location.layer, handle.attrs["shared_name"]
     assign = f"{node}/Assign"
     if assign not in graph or graph[assign].kind not in ("Assign", "AssignVariableOp"):

@@ -27,7 +27,7 @@ def custom_options(op: Op) -> bytes:
 
 
 def keep_lists_custom(prepared: Module) -> None:
-    """`legalize_tensor_lists` ahead of lowering, which must be told the shapes of a custom op's results."""
+    """Run `legalize_tensor_lists` before lowering, and record the shapes of results, which lowering cannot infer."""
     lists = [op for op in prepared.walk() if _is_list_op(op)]
     if not lists or not all(map(_has_kernel, lists)):
         return
@@ -45,7 +45,10 @@ def keep_lists_custom(prepared: Module) -> None:
 
 
 def legalize_tensor_lists(module: Module) -> list[Op]:
-    """All of the module's list ops, or none: the two kinds of list cannot mix. Gives the ops that stand in the way."""
+    """Convert all of the module's list ops, or none, since the two kinds of list cannot mix.
+
+    Gives those that cannot be.
+    """
     ops = [op for op in module.walk() if _is_list_op(op)]
     if obstacles := [op for op in ops if not _has_kernel(op)]:
         return obstacles

@@ -1,4 +1,4 @@
-"""Ops that only say where or when their bodies run give way to those bodies, so that one machine can run them."""
+"""Replaces the ops that only say where or when their bodies run with those bodies, so that one machine can run them."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ _ONLY_ADDRESS = ("tf._XlaCompileMlirPlaceholderProgramKey", "tf._TPUDeviceOrdina
 
 
 def flatten_wrappers(module: Module, function: Function) -> None:
-    """Executor graphs must be free of Switch and Merge. Their islands run in the order written."""
+    """Flatten one function.
+
+    Its executor graphs must have no Switch or Merge, and their islands run in the order written.
+    """
     for graph in [op for op in function.walk() if op.name == "tf_executor.graph"]:
         _prune(graph.regions[0].block)
     for op in list(function.walk()):

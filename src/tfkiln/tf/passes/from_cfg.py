@@ -75,7 +75,7 @@ def _chain(block: Block, entries: Counter[Block]) -> bool:
 
 
 def _destination(edge: Edge, entries: Counter[Block]) -> Block:
-    """Where `edge` leads, past a block that nothing else enters and that goes straight on."""
+    """Where `edge` leads, skipping a block that nothing else enters and that branches unconditionally."""
     onward = _edges(edge[0])
     return onward[0][0] if entries[edge[0]] == 1 and len(onward) == 1 else edge[0]
 

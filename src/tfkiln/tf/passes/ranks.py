@@ -1,4 +1,4 @@
-"""Ranks for the inputs that have none, as placeholders without a shape do. An export is written for one rank."""
+"""Chooses ranks for the inputs that have none, such as placeholders without a shape. An export needs them."""
 
 import math
 from typing import Literal
@@ -24,7 +24,7 @@ REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod")
 
 
 def works_at_any_rank(op: Op) -> bool:
-    """Such an op is no reason to choose a rank: a target keeps it open, or asks the user for one."""
+    """Whether `op` needs no rank. A target then keeps the rank open, or asks the user for one."""
     dtypes = [operand.type.dtype for operand in op.operands]
     if op.kind in REDUCTIONS:
         return dtypes == [F32, I32]
@@ -38,7 +38,7 @@ def assumption_about(module: Module, entry: Signature, name: str) -> Assumption 
 
 
 def assume_ranks(prepared: Module) -> None:
-    """Give each the lowest rank at which the model is valid, if it needs one. It follows the tf stage."""
+    """Give each input that needs a rank the lowest at which the model is valid. The module must be prepared."""
     assumed: dict[tuple[str, ...], Assumption] = {}
     for entry in prepared.signatures.values():
         function = prepared.functions[entry.function]
@@ -71,7 +71,7 @@ def assume_vectors(prepared: Module) -> None:
 
 
 def _give_lowest_rank(function: Function, argument: Value) -> None:
-    """One that is reshaped by its own shape is valid at any rank, and is most likely a batch of rows."""
+    """An input that is only reshaped by its own shape is valid at any rank. It is most likely a batch of rows."""
     is_batch = {user.name for user in argument.users} == {"tf.Shape", "tf.Reshape"}
     ranks = sorted(range(_HIGHEST_TRIED + 1), key=lambda rank: is_batch and rank < 2)
     for dims in (*((OPEN,) * rank for rank in ranks), None):
@@ -81,7 +81,7 @@ def _give_lowest_rank(function: Function, argument: Value) -> None:
 
 
 def _count_stuck(function: Function) -> float:
-    """How many ops wait for a rank; infinity if the model is not valid so."""
+    """How many ops cannot be lowered for lack of a rank. Infinity if the model is not valid with these ranks."""
     try:
         lowered = lower_function(function, None, True)
     except TooManyConstraintsError:

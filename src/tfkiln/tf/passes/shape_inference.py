@@ -10,7 +10,7 @@ from tfkiln.tf.vocabulary import WRAPPERS
 
 
 def infer_shapes(module: Module) -> None:
-    """A private function's arguments get what all of its calls agree on. Types are only ever refined."""
+    """Refine every type that can be. A private function's arguments get the shapes that all of its calls agree on."""
     found: dict[Value, Shape | None] = {}
 
     def see(value: Value, lowered: Lowered) -> None:
@@ -43,7 +43,10 @@ def _refined(declared: Shape | None, found: Shape | None) -> Shape | None:
 
 
 def _takes_any_shape(op: Op) -> bool:
-    """TensorFlow's ops do. Those of other dialects may insist on the types that they were written with."""
+    """Whether an op accepts a refined type.
+
+    TensorFlow's do, while other dialects may insist on the types as written.
+    """
     return op.name.startswith(("tf.", "tf_executor.", "func.")) or op.name in (
         *WRAPPERS,
         "tf_device.return",

@@ -16,7 +16,7 @@ def is_handle(value: Value) -> bool:
 
 
 class Aliases:
-    """Of `functions`, by default all of `module`'s. It does not follow later edits."""
+    """The aliases within `functions`, by default all of `module`'s. It does not follow later edits."""
 
     def __init__(self, module: Module | None, functions: Iterable[Function] | None = None) -> None:
         self._callees = module.functions if module else {}

@@ -20,7 +20,7 @@ _STACK_USES = ("tf.StackPushV2", "tf.StackPopV2", "tf.StackCloseV2")
 
 @dataclass
 class _Local:
-    """A variable that holds a list. That of a gradient takes the shapes of its unset elements from `primal`'s."""
+    """A variable that holds a list. A gradient's list takes the shapes of its unset elements from that of `primal`."""
 
     handle: Value
     dtype: DType
@@ -117,7 +117,7 @@ def decompose_tensor_arrays(function: Function) -> None:
 
 
 def _action(op: Op) -> str | None:
-    """What an op of any of the three generations does to an array; the empty string if it makes one."""
+    """What an op does to an array, in any of the op's three versions. The empty string means that it makes one."""
     match = _ARRAY_OP.fullmatch(op.name)
     return match[1] if match else None
 
@@ -173,7 +173,7 @@ def _gradient(op: Op, array: _Local) -> _Local:
 
 
 def _array_op(emit: Emitter, op: Op, action: str, array: _Local) -> list[Value]:
-    """The last operand is a flow, which only orders ops, and comes back from those that write."""
+    """An op's last operand is a flow, which only orders ops. The ops that write give it back as a result."""
     operands, attrs, types = op.operands[1:-1], vocabulary.attributes(op), types_of(op.results)
     match action:
         case "Close":

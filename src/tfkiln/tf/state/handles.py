@@ -1,4 +1,4 @@
-"""Has every access name its variable directly, even where a branch or a loop picks the handle at run time."""
+"""Makes every access name its variable directly, even where a branch or a loop picks the handle at run time."""
 
 from collections.abc import Collection
 
@@ -30,7 +30,7 @@ def resolve_handles(module: Module) -> None:
 
 
 def _numberable(aliases: Aliases, passed: list[Value]) -> list[str]:
-    """The variables that are passed around, unless one that they may be confused with needs a real handle."""
+    """The variables whose handles are passed around, except those that may alias one that needs a real handle."""
     groups = [aliases.of(value) for value in passed]
     names = {name for group in groups for name in group if isinstance(name, str)}
     names = {name for name in names if all(op.name in ACCESSES for op in aliases.uses[name])}

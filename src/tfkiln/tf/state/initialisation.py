@@ -17,7 +17,7 @@ _FLAG = TensorType(BOOL, ())
 
 
 def track_initialisation(module: Module, uses: Mapping[str, list[Op]]) -> Iterator[str]:
-    """Leave only reads and writes of these variables. Gives the names of the flags that this takes."""
+    """Reduce the accesses of these variables to reads and writes, and give the names of the flags that this needs."""
     initializer = module.initializer and module.functions[module.initializer.function]
     at_start = set(initializer.walk()) if initializer else set()
     for name, ops in uses.items():
@@ -36,7 +36,7 @@ def track_initialisation(module: Module, uses: Mapping[str, list[Op]]) -> Iterat
 
 
 def _needs_flag(ops: list[Op]) -> bool:
-    """Without one, a call is refused if a variable that it might read, or leave as it is, has no value."""
+    """Without a flag, a call is refused if a variable that it might read, or might leave unwritten, has no value."""
     writes = [op for op in ops if op.name == ASSIGN]
     is_asked = any(op.name in (_IS_INITIALIZED, _DESTROY) for op in ops)
     return is_asked or (bool(writes) and all(op.block.op for op in writes))

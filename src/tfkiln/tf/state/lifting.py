@@ -14,7 +14,7 @@ READ, ASSIGN = "tf.ReadVariableOp", "tf.AssignVariableOp"
 
 @dataclass
 class Accesses:
-    """What a block does to one variable: it may read the value that it finds, and it may leave another."""
+    """What a block does to one variable: it may read the value on entry, and it may write another for its exit."""
 
     read: Op | None = None
     write: Op | None = None
@@ -28,7 +28,7 @@ class Accesses:
         return self.read.result
 
     def dissolve(self, incoming: Value | None) -> Value | None:
-        """Erase the accesses, given the value that the block finds. Gives the value that it leaves."""
+        """Erase the accesses, given the variable's value on entry to the block. Gives its value on exit."""
         if self.read:
             assert incoming
             self.read.replace([incoming])
@@ -148,7 +148,7 @@ def _carry_in_place(loop: Op, slot: int, initial: Value) -> int:
 
 
 def capture_carried_handles(loop: Op) -> dict[Value, int]:
-    """Use directly the handles that a loop hands on unchanged. Gives the slots that this leaves idle."""
+    """Use directly the handles that a loop carries unchanged. Gives the positions that are then unused."""
     body = loop.blocks[1]
     slots: dict[Value, int] = {}
     for slot, handle in enumerate(loop.operands):
@@ -161,7 +161,10 @@ def capture_carried_handles(loop: Op) -> dict[Value, int]:
 
 
 def _test_at_the_end(loop: Op) -> None:
-    """A condition can yield no state, so one that writes runs before the loop and at the end of the body instead."""
+    """Rotate a loop whose condition writes, since a condition can yield no state.
+
+    It then runs before the loop and at the end of the body.
+    """
     condition, body = loop.blocks
 
     def test(carried: Iterable[Value], before: Op) -> Value:

@@ -15,7 +15,10 @@ def partner(op: Op) -> Op | None:
 
 
 def merge_saved_copies(handle: Value) -> list[Op] | None:
-    """Pop `handle` once in each block that does. Gives those pops, or None unless each making of it is saved."""
+    """Pop `handle` only once in each block that pops it.
+
+    Gives those pops, or None unless every such handle is saved.
+    """
     pushes = [user for user in handle.users if user.name == _PUSH]
     pops = {pop: push for push in pushes if (pop := partner(push))}
     if len(pops) < len(pushes) or any(push.block is not handle.block or push.result.users for push in pushes):

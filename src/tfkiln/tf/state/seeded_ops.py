@@ -18,7 +18,7 @@ _COUNTER = TensorType(I64, ())
 
 
 def count_seeded_draws(module: Module) -> None:
-    """As in TensorFlow, each op has a stream of its own, which goes on from call to call."""
+    """Give each seeded random op a variable for its place in its stream, which goes on from call to call."""
     seeded = [op for op in module.walk() if _is_seeded(op) and not _never_runs(op)]
     for number, op in enumerate(seeded):
         name, emit = f"{RANDOM_STATE}{number}", Emitter.ahead_of(op)

@@ -23,7 +23,7 @@ def canonicalize(module: Module) -> None:
 
 
 def _meanings(module: Module, function: Function) -> dict[Value, Value]:
-    """What each value is in optimised core. An op that nothing may remove holds on to each meanwhile."""
+    """The value in optimised core that each `tf.*` value equals. An opaque op keeps each alive during optimisation."""
     observed: list[Value] = []
 
     def see(value: Value, lowered: Lowered) -> None:

@@ -1,4 +1,4 @@
-"""A function whose attributes say what it implements gets the one LiteRT op that does that for a body."""
+"""Replaces the body of a function whose attributes say what it implements with the one LiteRT op that does that."""
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ _CELL_STATE = 3
 
 
 def fuse_composite_functions(module: Module) -> None:
-    """A function whose arguments or attributes are not those of the op keeps its body, which is as right."""
+    """A function whose arguments or attributes do not fit the op keeps its body, which computes the same."""
     for function in module.functions.values():
         claim = function.attrs.get("tf._implements", "")
         name, options = getattr(claim, "name", claim), getattr(claim, "attrs", {})
@@ -74,7 +74,10 @@ def _custom(code: str, arity: int | None = None, encode: Callable[[Any], bytes |
 
 
 def _needs_cell_state(module: Module, function: Function) -> bool:
-    """The fused op does not give it. Whoever calls a public function from outside may want it."""
+    """Whether a caller may read the LSTM's cell state, which the fused op does not give.
+
+    Any caller of a public one may.
+    """
     users: list[Op] = [op for op in module.walk() if function.name in functions_named(op)]
     if function.attrs.get("sym_visibility") != "private":
         return True
