@@ -9,7 +9,7 @@ from tfkiln.rewrite.driver import Rules
 
 
 def legalise(function: Function, accepts: Callable[[Op], bool]) -> bool:
-    """`accepts` is asked about composites only, those that expansions bring in among them."""
+    """Expand each composite that `accepts` turns down, including those that other expansions bring in."""
 
     def expand(b: Builder, op: Op) -> Tensor | list[Tensor] | None:
         expansion = DEFINITIONS[op.name].expand

@@ -59,7 +59,7 @@ class Rules:
         return register
 
     def apply(self, function: Function) -> bool:
-        """Say whether anything changed."""
+        """Apply the rules throughout `function`, and say whether anything changed."""
         sweeps = 0
         while sweeps < _MOST_SWEEPS and self._sweep(function, function.body):
             sweeps += 1
@@ -98,7 +98,7 @@ class Rules:
 
 
 def fitted(op: Op, tensors: Sequence[Tensor]) -> list[Value]:
-    """`tensors`, with their sizes spelt as those of `op`'s results."""
+    """The values of `tensors`, with exactly the types of `op`'s results."""
     values = []
     for tensor, result in zip(tensors, op.results, strict=True):
         assert tensor.dtype == result.type.dtype, f"{op} gives {result.type}, not {tensor.type}"

@@ -46,7 +46,7 @@ class _BlockedResultError(Exception):
 
 
 class _LocatedError(InvalidError):
-    """Its message already names the layer."""
+    """An `InvalidError` whose message already names the layer."""
 
 
 class Lowerer(Rebuilder[Lowered]):

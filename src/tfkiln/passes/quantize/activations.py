@@ -19,9 +19,9 @@ from tfkiln.passes.quantize.units import FIXED_GRIDS, LAYERS, bias_of, int8_oper
 from tfkiln.passes.quantize.weights import channel_axis, per_channel
 
 LEAST_DECIBELS = 15
-"""A tensor whose outliers leave it less than this stays in float."""
+"""A tensor stays in float if outliers would leave it a lower signal-to-noise ratio than this."""
 _MOST_COARSENING = 32
-"""A sum on a grid this much coarser than a term's, as beside an attention mask, would lose that term."""
+"""A sum stays in float if its grid is this much coarser than a term's, as it is beside an attention mask."""
 
 
 @dataclass
@@ -48,7 +48,7 @@ class ActivationQuantizer:
                 op.set_operands(source.operands)
             if op.result.type.dtype != F32 or (not self.in_loops and _is_in_loop(op)):
                 continue
-            if op.kind == "neg" and self.throughout:  # It has no int8 kernel, and a product has.
+            if op.kind == "neg" and self.throughout:  # Negation has no int8 kernel, but a product has.
                 op.name = "core.mul"
                 op.set_operands([*op.operands, Builder(self.function, before=op).constant(-1, F32).value])
             if op.name in LAYERS and _has_weights(op):
@@ -160,7 +160,7 @@ class ActivationQuantizer:
 
 
 def _pairwise(weights: Array, axis: int) -> Array:
-    """The scales at which neighbours in depth sum to at most 128, or AVX2's byte products would saturate."""
+    """The scales at which adjacent weights sum to at most 128. Beyond that, AVX2's byte products would saturate."""
     matrix = np.moveaxis(weights, axis, -1).reshape(-1, weights.shape[axis])
     return np.asarray(np.abs(matrix[:-1:2] + matrix[1::2]).max(axis=0, initial=0) / 127)
 
@@ -188,7 +188,7 @@ def _joins_layers(op: Op, eagerly: bool) -> bool:
 
 
 def _loses_its_constant(op: Op, grid: Grid) -> bool:
-    """An epsilon that keeps a divisor from zero would round to nothing, and a limit may lie off the grid."""
+    """Whether `grid` would spoil a constant: an epsilon may round to zero, and a clamp's limit may lie off the grid."""
     if op.kind == "clamp":
         least, most = grid.reals(np.array([-128, 127]))
         low, high = op.attrs["low"], op.attrs["high"]

@@ -50,7 +50,7 @@ def _spread(moments: Array) -> Array | None:
 
 
 def _round_and_make_up(weights: Array, scales: Array, spread: Array) -> Array:
-    """The levels of the first block. The later `weights` are changed to make up for what those lose."""
+    """Round the first block, and adjust the later `weights` to compensate for its error. Gives the block's levels."""
     levels, errors = np.empty((2, BLOCK, len(scales)), np.float32)
     for row in range(BLOCK):
         wanted = weights[row] - spread[:row, row] @ errors[:row]

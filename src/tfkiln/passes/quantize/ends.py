@@ -10,7 +10,7 @@ from tfkiln.passes.quantize.ranges import Range
 
 
 def take_int8_at_the_ends(function: Function, signature: Signature, ranges: Mapping[Value, Range]) -> list[str]:
-    """Gives the names of the inputs and outputs that stay float32, for want of a range."""
+    """Make the inputs and outputs int8. Gives the names of those that stay float32 because they have no range."""
     results, stuck = list(function.results), []
     for index, (name, result) in enumerate(zip(signature.outputs, results, strict=False)):
         if source := result.producer("core.dequantise"):

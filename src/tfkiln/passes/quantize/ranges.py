@@ -14,7 +14,7 @@ from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dtypes import F32
 
 _DEEPEST_MOMENTS = 4096
-"""Their memory grows with the square of the depth."""
+"""The largest depth for which moments are gathered. Their memory grows with its square."""
 
 define("observe", lambda x, record: [], evaluate=lambda x, record: record(x), pure=False)
 

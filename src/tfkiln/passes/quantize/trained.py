@@ -12,7 +12,11 @@ _rules = Rules()
 
 
 def keep_trained_ranges(function: Function) -> None:
-    """Weights become the constants that training saw. Batch norm folds into those, and their steps are found again."""
+    """Use the ranges that a model was trained with.
+
+    Weights become the rounded constants that training saw. Batch normalisation then folds into those, and their steps
+    are found again when they are narrowed.
+    """
     if any(op.name == "core.fake_quant" for op in function.walk()):
         _rules.apply(function)
         for optimise in OPTIMISATIONS:

@@ -46,7 +46,7 @@ def int8_operands(op: Op) -> tuple[Value, ...]:
 
 
 def bias_of(layer: Op) -> tuple[Array, Value] | None:
-    """The constant, one value for each channel, that is all that is added to a layer's result; and the sum."""
+    """The bias that is the only use of a layer's result, with one value for each channel, and the sum with it."""
     addition, channels = layer.result.sole_user, layer.result.type.shape[-1]
     if addition is None or addition.name != "core.add" or addition.result.type != layer.result.type:
         return None

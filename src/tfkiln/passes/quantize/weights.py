@@ -13,15 +13,18 @@ from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 _SMALLEST = 1024
-"""Fewer weights than this save less than their scales and their loss are worth."""
+"""Weights with fewer elements than this stay in float: the saving would not pay for the scales and the error."""
 _GLANCE = 16
-"""So many weights of a channel are enough to rule most grids out."""
+"""Looking at this many weights of a channel is enough to rule out most grids."""
 
 
 def narrow_weights(
     function: Function, bits: int, spared: Collection[Value] = (), moments: Mapping[Op, Array] | None = None
 ) -> None:
-    """To 16, 8 or 4 bits. Only dense layers go down to 4; weights that a narrow form cannot hold stay as they are."""
+    """Store weights in 16, 8 or 4 bits.
+
+    Only dense layers go down to 4. Weights that a narrow form cannot hold stay as they are.
+    """
     for op in list(function.walk()):
         array = op.result.constant if op.name == "core.constant" else None
         if array is None or op.result.type.dtype != F32 or array.size < _SMALLEST or op.result in spared:

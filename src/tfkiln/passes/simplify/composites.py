@@ -66,7 +66,7 @@ def _equals(value: Value, names: Mapping[Value, str], wanted: Mapping[str, float
 
 
 def _ingredients(value: Value, depth: int = _DEPTH) -> Iterator[Value]:
-    """`value`, and what arithmetic makes it from."""
+    """`value`, and the values that it is computed from by arithmetic alone."""
     yield value
     if depth and (op := value.producer(*_ARITHMETIC)):
         for operand in op.operands:

@@ -26,7 +26,7 @@ def zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
 
 
 def held(x: Array) -> Array:
-    """`x` as it is now, for keeping past the op. Whoever gave it may go on to overwrite it."""
+    """`x` in a form that is safe to keep after the op, since whoever gave it may overwrite it."""
     return x.copy() if x.flags.writeable else x
 
 

@@ -68,7 +68,8 @@ def _advance(beam: list[_Prefix], scores: Array, width: int) -> list[_Prefix]:
                 continue
             score = scores[label] + (on_blank if label == prefix.label else total)
             if score <= floor():
-                before.pop(child, None)  # As in TensorFlow, one that has dropped out and cannot return grows no more.
+                # As in TensorFlow, a prefix that has left the beam and cannot return is not extended.
+                before.pop(child, None)
                 continue
             child.on_blank, child.on_label, child.total = _NEVER, score, score
             heapq.heappush(best, child)

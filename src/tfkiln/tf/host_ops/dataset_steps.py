@@ -72,7 +72,7 @@ def scanned(source: Array, initial: Element, captured: Element, *, f: SymbolRef,
 
 
 def _interleave(streams: Iterator[Iterator[Element]], cycle_length: int, block_length: int) -> Iterator[Element]:
-    """A stream that ends gives up its turn, and its place is filled when the cycle next comes to it."""
+    """A stream that has ended is skipped, and its place is filled when the cycle next comes to it."""
     slots: list[Iterator[Element] | None] = [None] * cycle_length
     for place in itertools.cycle(range(cycle_length)):
         stream = slots[place] = slots[place] or next(streams, None)

@@ -154,7 +154,7 @@ def start(dataset: Array, cursor: Array) -> None:
 
 @dataset_op("DeleteIterator", "DummySeedGenerator", "DummyMemoryCache", "DummyIterationCounter")
 def nothing(*_: Array) -> None:
-    """Python frees an iterator by itself, and the dummies carry no information."""
+    """These ops do nothing: Python frees an iterator by itself, and the dummy resources carry no information."""
 
 
 @host_op("IteratorGetNext", "IteratorGetNextSync", shapes=declared)

@@ -1,4 +1,4 @@
-"""The table of host ops, and the words in which their shape rules are written."""
+"""The table of host ops, and the helpers with which their shape rules are written."""
 
 import importlib
 import pkgutil
@@ -98,7 +98,7 @@ def _as_bytes(attribute: Any) -> Any:
 
 
 def shared(name: object = "") -> Dim:
-    """A size that only running tells, and that is the same wherever one rule uses this name."""
+    """A size that is known only at run time. Every use of this name within one rule means the same size."""
     return symbol(f"?{name}?")
 
 

@@ -134,7 +134,7 @@ def mutable_table(
 
 
 def _layout(handle: Tensor) -> tuple[Shape, Shape] | None:
-    """The shapes of one key and of one value, if the op that made the table is in sight."""
+    """The shapes of one key and of one value, if the op that made the table can be found."""
     op = handle.value.op
     if op is None or "key_dtype" not in op.attrs:
         return None

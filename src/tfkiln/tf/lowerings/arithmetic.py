@@ -114,7 +114,10 @@ def power(b: Builder, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _cannot_broadcast(x: Tensor, y: Tensor) -> bool:
-    """For the comparisons that answer rather than fail. Sizes that could still go either way are required to fit."""
+    """Whether the shapes provably do not broadcast, for the comparisons that then answer rather than fail.
+
+    Sizes that could still go either way are required to broadcast.
+    """
     return any(
         provably_different(ours, theirs) and provably_different(ours, 1) and provably_different(theirs, 1)
         for ours, theirs in zip(reversed(x.shape), reversed(y.shape), strict=False)

@@ -1,4 +1,4 @@
-"""Ops that check."""
+"""Ops that check something at run time."""
 
 from tfkiln.core import Builder, Lowered, Tensor
 from tfkiln.ir.dtypes import STRING
@@ -8,7 +8,7 @@ from tfkiln.tf.lowerings.operands import scalar
 
 
 def _literal(text: str) -> str:
-    """Text from the model, kept from being read as a place to show a value."""
+    """Escapes text from the model, so that a `{}` in it is not taken as a place to show a value."""
     return text.replace("{}", "{ }")
 
 

@@ -71,7 +71,11 @@ def _cropped(x: Tensor, cuts: Padding) -> Tensor:
 
 
 def _producer(x: Tensor, kind: str, extra_axis: int) -> Op | None:
-    """A convolution in one dimension runs in two, between reshapes that add and drop an axis after the batch."""
+    """The op of this kind that makes `x`. With `extra_axis`, it looks through the reshape around a 1-D convolution.
+
+    TensorFlow runs a convolution in one dimension as one in two, between reshapes that add and drop an axis after the
+    batch.
+    """
     if extra_axis and (reshape := x.producer("reshape")):
         (inner,) = x.builder.operands(reshape)
         short, long = sorted((x.shape, inner.shape), key=len)

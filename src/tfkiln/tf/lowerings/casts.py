@@ -35,7 +35,7 @@ def cast(b: Builder, x: Tensor, *, DstT: DType, Truncate: bool) -> Tensor:
 
 @lowers("Bitcast")
 def bitcast(b: Builder, x: Tensor, *, type: DType) -> Tensor:
-    """A wider type takes a last axis of narrower ones, least significant first, and the other way round."""
+    """Between types of different widths, the narrower one has an extra last axis, least significant part first."""
     if x.dtype == type:
         return x
     if x.dtype.is_complex:

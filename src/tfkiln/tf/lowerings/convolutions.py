@@ -26,7 +26,7 @@ def bias_add_grad(b: Builder, gradient: Tensor, *, data_format: str) -> Tensor:
 
 
 def _groups(channels: Dim, kernel_shape: Shape) -> int:
-    """An open number of channels is required to be the kernel's, as it is unless the convolution is grouped."""
+    """The number of groups. If the number of channels is open, the convolution is required not to be grouped."""
     if isinstance(channels, Symbolic) or isinstance(kernel_shape[-2], Symbolic):
         return 1
     groups = channels // max(kernel_shape[-2], 1)

@@ -22,7 +22,7 @@ _NEGLIGIBLE = {F32: 1e-36, F64: 1e-300}
 
 
 def _eye(x: Tensor, rows: Dim, columns: Dim) -> Tensor:
-    """One for each matrix of `x`."""
+    """An identity matrix for each matrix of `x`."""
     return identity_like(x.builder.zeros((*x.shape[:-2], rows, columns), x.dtype))
 
 
@@ -100,12 +100,12 @@ def _orthogonalise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _reordered(x: Tensor, order: Tensor) -> Tensor:
-    """Along the last axis."""
+    """`x` with its last axis in the given order."""
     return core.gather(x, order, -1, batch_dims=order.rank - 1)
 
 
 def _svd(x: Tensor, full: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The method serves any shape, and is quickest with few columns."""
+    """The decomposition of a matrix of any shape. The method is fastest with few columns."""
     rows, columns = matrix_shape(x)
     if provably_le(rows + 1, columns):
         values, right, left = _svd(adjoint_of(x), full)
@@ -131,7 +131,7 @@ def svd(b: Builder, x: Tensor, *, compute_uv: bool, full_matrices: bool) -> list
 
 @lowers("SelfAdjointEigV2")
 def eigh(b: Builder, x: Tensor, *, compute_v: bool) -> list[Tensor]:
-    """Shifted until it is positive, a Hermitian matrix has its singular vectors for eigenvectors."""
+    """Shifts a Hermitian matrix until it is positive definite, so that its singular vectors are its eigenvectors."""
     lower = square(widened(x))
     above = diagonal_numbers(b, *lower.shape[-2:])
     matrix = core.select(
@@ -149,7 +149,7 @@ def eigh(b: Builder, x: Tensor, *, compute_v: bool) -> list[Tensor]:
 
 @lowers("MatrixSolveLs")
 def least_squares(b: Builder, matrix: Tensor, right: Tensor, regulariser: Tensor, *, fast: bool) -> Tensor:
-    """Where there are many solutions, the shortest. Only the fast form is regularised."""
+    """Where there are many solutions, it gives the shortest. Only the op's fast form is regularised."""
     values, left, basis = _svd(widened(matrix), full=False)
     counts = values > values[..., :1] * (2.0**-52 if values.dtype == F64 else 2.0**-23) * values.shape[-1]
     values, damping = core.select(counts, values, 1), scalar(regulariser).astype(values.dtype) if fast else 0

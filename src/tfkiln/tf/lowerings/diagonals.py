@@ -108,7 +108,7 @@ def square_diag(b: Builder, diagonal: Tensor) -> Tensor:
 def matrix_diag(
     b: Builder, packed: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Tensor, *, align: str = "LEFT_LEFT"
 ) -> Tensor:
-    """A size of -1 is the least that fits; if both are, the matrix is square."""
+    """A size of -1 means the smallest that fits. If both are -1, the matrix is square."""
     low, high = _diagonal_range(k)
     batch_rank = packed.rank - (1 if low == high else 2)
     expect(batch_rank >= 0, f"shape {list(packed.shape)} cannot hold diagonals {low} to {high}")

@@ -23,7 +23,7 @@ def _transformed(x: Tensor, axes: Iterable[int], inverse: bool) -> Tensor:
 
 
 def _cut(x: Tensor, lengths: Shape) -> Tensor:
-    """A longer input is cut, and a shorter one is refused; `tf.signal` pads it beforehand."""
+    """Cuts an input that is too long. One that is too short is refused, since `tf.signal` pads it beforehand."""
     for length, size in zip(lengths, x.shape[-len(lengths) :], strict=True):
         x.builder.require(length, "<=", size, "an input of shape {} is shorter than {}", x.shape, lengths)
     return x[(..., *(slice(length) for length in lengths))]

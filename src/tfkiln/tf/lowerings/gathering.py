@@ -71,7 +71,7 @@ def one_hot(b: Builder, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor,
 
 
 def coordinates(rows: Tensor, shape: Shape | list[Tensor]) -> list[Tensor]:
-    """Row-major positions taken apart, one tensor for each axis."""
+    """The coordinates of row-major positions, as one tensor for each axis."""
     found = []
     for extent in reversed(shape[1:]):
         found.append(core.rem(rows, extent))

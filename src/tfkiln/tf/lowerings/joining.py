@@ -159,7 +159,8 @@ def roll(b: Builder, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
         if isinstance(shift, int) and isinstance(size, int):
             x = core.concat(pieces(x, axis, [size - shift % size, shift % size])[::-1], axis)
         else:
-            offset = scalar(b.tensor(shift, shifts.dtype)) % size  # First, so that the difference cannot overflow.
+            # The shift is reduced first, so that the difference cannot overflow.
+            offset = scalar(b.tensor(shift, shifts.dtype)) % size
             x = core.gather(x, (b.iota(size, offset.dtype) - offset) % size, axis)
     return x
 

@@ -9,14 +9,17 @@ from tfkiln.tf.lowerings.operands import ranked, widened
 
 
 def _per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    """`x` and then the vectors, with one spelling of the number of channels."""
+    """`x` and the vectors, all with the same expression for the number of channels."""
     channels = ranked(vectors[0], 1, "a vector for the channels").shape[0]
     x = core.conform(x, (*x.shape[:-1], channels), "the input")
     return [x, *(core.conform(vector, [channels], "a vector for the channels") for vector in vectors)]
 
 
 def _normalised_rows(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> Tensor:
-    """Keras spells layer normalisation as a batch of one whose channels are the rows, with no scale or offset."""
+    """Keras spells layer normalisation as batch normalisation of one image, whose channels are the rows.
+
+    That op has no scale or offset of its own.
+    """
     rows = core.normalize(core.reshape(x.astype(scale.dtype), (scale.size, product(x.shape[2:]))), epsilon)
     rows = rows if scale.splat == 1 else rows * scale[:, None]
     return core.reshape(rows if offset.splat == 0 else rows + offset[:, None], x.shape)

@@ -23,14 +23,14 @@ def is_finite(x: Tensor) -> Tensor:
 
 
 def scale_of(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """About the largest size along `axes`, which stay. What is divided by it can be squared without leaving range."""
+    """Roughly the largest magnitude along `axes`, which are kept. Values divided by it can be squared safely."""
     sizes = abs(x)
     limit = 1e300 if sizes.dtype == F64 else 1e37  # Its reciprocal is a normal number too.
     return core.clamp(core.reduce(sizes, "max", axes, keepdims=True), 1 / limit, limit)
 
 
 def scaled(z: Tensor, factor: Tensor) -> Tensor:
-    """By a real factor."""
+    """`z` times a real factor."""
     return core.make_complex(core.real(z) * factor, core.imag(z) * factor) if z.dtype.is_complex else z * factor
 
 

@@ -56,7 +56,7 @@ def distinct_axes(x: Tensor, axes: Tensor) -> list[int]:
 
 
 def fixed(dim: Dim) -> int:
-    """A size that the lowering has to loop over, or to choose by."""
+    """`dim` as an integer, for a lowering that has to loop over it or to choose by it."""
     if isinstance(dim, Symbolic):
         raise NotConstantError
     return dim
@@ -72,7 +72,7 @@ def in_single_precision(function: Callable[..., Tensor]) -> Callable[..., Tensor
 
 
 def as_index(x: Tensor) -> Tensor:
-    """Narrow integers as int32, so that sizes fit beside them."""
+    """Widens narrow integers to int32, so that they can be compared with sizes."""
     return x if x.dtype in (I32, I64) else x.astype(I32 if x.dtype.bits < 32 else I64)
 
 
@@ -109,7 +109,7 @@ def check_indices(indices: Tensor, limit: Dim, what: str = "an index") -> None:
 
 
 def _largest_index(indices: Tensor) -> Dim | None:
-    """An upper bound, for those that are known not to be negative."""
+    """An upper bound on indices that are known not to be negative."""
     while (op := indices.producer(*_KEEP_THEIR_VALUES, "cast")) and indices.dtype in (I32, I64):
         indices = indices.builder.wrap(op.operands[0])
     if (array := indices.constant) is not None and array.size and indices.dtype.is_integer:

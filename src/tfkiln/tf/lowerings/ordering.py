@@ -20,7 +20,7 @@ def top_k(b: Builder, x: Tensor, count: Tensor | None = None, *, k: int = 0, ind
 
 @lowers("ApproxTopK")
 def approximate_top_k(b: Builder, x: Tensor, *, k: int, reduction_dimension: int, is_max_k: bool) -> list[Tensor]:
-    """Exact, as TensorFlow's is on a CPU."""
+    """The exact top k, which is what TensorFlow gives on a CPU."""
     rows = core.move_axis(x, reduction_dimension, -1)
     values, indices = core.top_k(rows if is_max_k else -rows, k)
     return [core.move_axis(found, -1, reduction_dimension) for found in (values if is_max_k else -values, indices)]

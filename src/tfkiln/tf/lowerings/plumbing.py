@@ -42,7 +42,7 @@ def unused(b: Builder, *, dtype: DType, shape: PartialShape) -> Tensor:
 
 @lowers("DeviceIndex")
 def device_index(b: Builder, *, device_names: Sequence[str]) -> Tensor:
-    """Picks the form of a function that was written for a CPU, or else the one after all those named."""
+    """Picks the version of a function that was written for a CPU, or else the default, which comes last."""
     return b.constant([*device_names, "CPU"].index("CPU"), I32)
 
 

@@ -59,7 +59,7 @@ def einsum(b: Builder, inputs: list[Tensor], *, equation: str) -> Tensor:
 
 
 def _spelled_out(term: str, rank: int) -> str:
-    """Each axis under an ellipsis gets a digit, counted from the right as broadcasting does."""
+    """Replaces an ellipsis with a digit for each of its axes, counted from the right as broadcasting does."""
     count = rank - len(term.replace("...", ""))
     expect(count == 0 or (count > 0 and "..." in term), f"{term!r} does not fit a tensor of rank {rank}")
     return term.replace("...", _BROADCAST_LABELS[len(_BROADCAST_LABELS) - count :])
@@ -79,7 +79,7 @@ class _Labelled:
         return core.transpose(self.tensor, map(self.labels.index, labels))
 
     def diagonal(self) -> "_Labelled":
-        """With each label once."""
+        """The same tensor with each repeated label taken along its diagonal, so that every label occurs once."""
         distinct = "".join(dict.fromkeys(self.labels))
         if distinct == self.labels:
             return self
@@ -115,7 +115,10 @@ class _Labelled:
         return _Labelled(core.reshape(result, shape), batch + rows + columns)
 
     def _as_matrices(self, batch: str, rows: str, columns: str) -> tuple[Tensor, bool]:
-        """Also whether they are transposed, which they are where that leaves the last axis in its place."""
+        """The tensor as a batch of matrices, and whether they are transposed.
+
+        They are if that leaves the last axis last.
+        """
         transposed = bool(rows and columns) and self.labels[-1] in rows
         first, second = (columns, rows) if transposed else (rows, columns)
         shape = (*self.sizes(batch), product(self.sizes(first)), product(self.sizes(second)))

@@ -93,7 +93,10 @@ def stateless_multinomial(b: Builder, logits: Tensor, count: Tensor, seed: Tenso
 
 
 def _for_each(sample: Callable[[Tensor], Tensor], shape: Shape, parameters: Tensor) -> Tensor:
-    """`shape` ends with that of the parameters. `sample` takes a matrix with a row of them for each sample."""
+    """Samples for each element of the parameters, whose shape is the end of `shape`.
+
+    `sample` takes a matrix that has a row of parameters for each sample.
+    """
     leading = len(shape) - parameters.rank
     expect(leading >= 0, f"the shape {list(shape)} must end with that of the parameters, {list(parameters.shape)}")
     row = core.flatten(core.conform(parameters, shape[leading:], "the parameters"))
@@ -138,7 +141,7 @@ def sample(b: Builder, shape: Tensor, *, dtype: DType, op: Op) -> Tensor:
 
 @lowers("RandomUniformInt")
 def integers(b: Builder, shape: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """From 63 bits, which three floats supply."""
+    """Each integer is made from 63 random bits, which three floats supply."""
     dims = b.dims(shape)
     _check_range(low, high, dims)
     first, second, third = ((random(b, "uniform", dims, F32) * 2**21).astype(I64) for _ in range(3))

@@ -30,7 +30,7 @@ def reduce(b: Builder, x: Tensor, axes: Tensor, *, keep_dims: bool, op: Op) -> T
 
 
 def _shape_with_ones_at(axes: Tensor) -> Shape | None:
-    """BroadcastGradientArgs lists the axes on which a shape has ones. Where open sizes decide that, the shape."""
+    """The shape behind axes that BroadcastGradientArgs lists, where open sizes decide which of its axes have size 1."""
     cast = axes.producer("cast")
     listing = cast.operands[0] if cast else axes.value
     found = listing.producer("core.nonzero")
@@ -93,7 +93,7 @@ def cumulative_logsumexp(b: Builder, x: Tensor, axis: Tensor, *, exclusive: bool
 
 
 def _running_logsumexp(x: Tensor, axis: int) -> Tensor:
-    """By doubling: one shift for the whole axis would let the early entries underflow."""
+    """A scan by doubling. Subtracting one maximum for the whole axis would let the early entries underflow."""
     b, size = x.builder, x.shape[axis]
     steps = positions(b, x.shape, axis)
 

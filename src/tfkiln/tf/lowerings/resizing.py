@@ -104,7 +104,7 @@ def resize_nearest_grad(b: Builder, gradient: Tensor, size: Tensor, *, op: Op) -
 
 
 def _mixed(x: Tensor, axis: int, weights: Tensor) -> Tensor:
-    """`weights` has a row for each sample that `axis` has, and a column for each that it is to have."""
+    """Resamples `axis` by a matrix product. `weights` has a row for each old sample and a column for each new one."""
     return core.move_axis(core.matmul(core.move_axis(x, axis, -1), weights), -1, axis)
 
 

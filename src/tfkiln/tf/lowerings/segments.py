@@ -48,7 +48,7 @@ def sorted_segments(b: Builder, x: Tensor, ids: Tensor, *, op: Op) -> Tensor:
 
 
 def _weights_or_ones(weights: Tensor, values: Tensor) -> Tensor:
-    """No weights at all count as ones."""
+    """The weights, or ones if they are empty."""
     b = values.builder
     if weights.size == 0:
         return b.full(values.shape, 1, weights.dtype)

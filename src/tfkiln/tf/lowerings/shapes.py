@@ -75,7 +75,7 @@ def _size_or_own(x: Tensor, entry: Entry) -> Dim:
 def _without_wildcard(x: Tensor, asked: list[Entry], known: Dim) -> list[Entry]:
     """Work out whichever of the entries that come from data turns out to be -1."""
     b, unknown = x.builder, [entry for entry in asked if isinstance(entry, Tensor)]
-    if len(unknown) == 1 and provably_le(1, known):  # There is only one size that it can stand for.
+    if len(unknown) == 1 and provably_le(1, known):  # The -1 can stand for only one size.
         fits = core.equal(unknown[0], -1) | core.equal(unknown[0], x.size // known)
         b.check(fits, "cannot reshape {} elements with a size of {}", b.from_dims(x.size), unknown[0])
         return [-1 if isinstance(entry, Tensor) else entry for entry in asked]

@@ -1,4 +1,4 @@
-"""Slices. Bounds that sizes decide stay symbolic; a symbol is bound only for a size that data decides."""
+"""Slices. Bounds that follow from sizes stay symbolic. Only a size that depends on data gets a new symbol."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -95,7 +95,7 @@ def strided_window(b: Builder, op: Op, shape: Shape, begin: Tensor, end: Tensor,
 def _subscripts(
     attrs: dict[str, Any], rank: int, begin: Sequence[Entry], end: Sequence[Entry], strides: Sequence[int]
 ) -> Iterator[Entry | slice | None]:
-    """The masks undone: what stood between the brackets in Python, with the ellipsis spelled out."""
+    """Decodes the masks into what stood between the brackets in Python, with the ellipsis spelled out."""
     expect(len(begin) == len(end) == len(strides), "begin, end and strides must be equally long")
 
     def marked(mask: str) -> set[int]:
@@ -176,7 +176,10 @@ def _range_span(b: Builder, begin: Entry | None, end: Entry | None, step: int, e
 
 
 def _moving_span(b: Builder, low: Entry | None, high: Entry | None, stride: int, flipped: bool, extent: Dim) -> Span:
-    """TensorFlow cuts a range short at the ends of the axis, so even `x[i : i + 2]` has a size that data decides."""
+    """A span whose bounds are tensors.
+
+    TensorFlow cuts a range short at the ends of the axis, so even `x[i : i + 2]` has a size that depends on data.
+    """
     dtype = next(bound.dtype for bound in (low, high) if isinstance(bound, Tensor))
 
     def clamped(bound: Entry | None, default: Dim) -> Tensor:
@@ -237,7 +240,10 @@ def _sized_span(b: Builder, start: Entry, asked: Entry, extent: Dim) -> Span:
 
 
 def _moving_axes(x: Tensor, begin: Tensor, sizes: Shape) -> tuple[list[Tensor], list[int]]:
-    """XLA moves a window until it fits, so on an axis that it spans it starts at 0."""
+    """The axes along which a window can move.
+
+    XLA moves a window until it fits, so one that spans an axis starts at 0.
+    """
     b, starts = x.builder, entries(core.conform(begin, [x.rank], "the list of starts"))
     expect(len(sizes) == x.rank, f"a window of shape {list(sizes)} does not fit shape {list(x.shape)}")
     for size, extent in zip(sizes, x.shape, strict=True):

@@ -38,7 +38,7 @@ def _shifted(x: Tensor) -> Tensor:
 
 
 def _series(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """In powers of 1 / x^2, lowest first."""
+    """A series in powers of 1 / x^2, with the lowest power's coefficient first."""
     return core.horner(1 / (x * x), coefficients[::-1])
 
 
@@ -62,7 +62,7 @@ def _digamma(x: Tensor) -> Tensor:
 
 
 def _zeta(s: Tensor, q: Tensor) -> Tensor:
-    """Hurwitz's, by Euler and Maclaurin's formula."""
+    """Hurwitz's zeta function, by the Euler-Maclaurin formula."""
     z = q + _SHIFT
     tail, factor = z / (s - 1) + 0.5, s / z
     for k, number in enumerate(_BERNOULLI, 1):
@@ -99,7 +99,7 @@ def _continued_fraction(first: Tensor, term: Callable[[Tensor], tuple[Tensor, Te
 
 
 def _incomplete_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
-    """Regularised. Each tail has a fraction that converges fast on its own side of the mean."""
+    """The regularised function. Each tail has a continued fraction that converges fast on its own side of the mean."""
     is_lower = x < a + 1
 
     def term(n: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,7 +117,10 @@ def _incomplete_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
 
 
 def _gamma_draw_slope(alpha: Tensor, draw: Tensor) -> Tensor:
-    """How a draw moves with its shape if it keeps its quantile. The smaller tail's slope is a central difference."""
+    """The derivative of a draw with respect to its shape parameter, at a fixed quantile.
+
+    The derivative of the smaller tail is a central difference.
+    """
     step, is_low = 1e-5 * core.minimum(alpha, core.sqrt(alpha)), draw < alpha + 1
     above, below = (
         core.select(is_low, _incomplete_gamma(a, draw, upper=False), -_incomplete_gamma(a, draw, upper=True))

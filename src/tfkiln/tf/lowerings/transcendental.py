@@ -75,7 +75,7 @@ def _complex_asin(z: Tensor) -> Tensor:
 
 
 def _keeping_zeros(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    """Where no gradient comes in, none goes out, even if the slope is infinite."""
+    """Wraps a gradient op's formula, so that a zero gradient gives zero even where the derivative is infinite."""
     return lambda y, gradient: zero_where(core.equal(gradient, 0), formula(core.conj(y), gradient))
 
 

@@ -17,7 +17,7 @@ from tfkiln.tf.lowerings.scattering import scatter_rows
 
 
 def _pixel_numbers(shape: Shape, image: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Counted through the whole batch. `y` and `x` are floats that hold integers."""
+    """The flat index of each pixel within the whole batch. `y` and `x` are floats that hold integers."""
     rows, columns = (core.clamp(at, 0, size - 1).astype(I32) for at, size in ((y, shape[1]), (x, shape[2])))
     return (image[:, None, None] * shape[1] + rows) * shape[2] + columns
 

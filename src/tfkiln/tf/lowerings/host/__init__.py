@@ -1,1 +1,1 @@
-"""The ops around a serving graph's edges. Arithmetic becomes core, for every target; the rest is kept for the host."""
+"""Ops that usually surround a served model. Their arithmetic becomes core, and the rest is left to the host."""

@@ -25,7 +25,7 @@ def _only(allowed: Tensor, scores: Tensor) -> Tensor:
 
 
 def _shifted(x: Tensor, by: int, fill: float = -math.inf) -> Tensor:
-    """Each state gets what the one `by` before it has."""
+    """Shifts along the states, so that each gets the value of the state `by` places before it."""
     return core.slice_along(core.pad_along(x, 1, max(by, 0), max(-by, 0), fill), 1, max(-by, 0), x.shape[1])
 
 

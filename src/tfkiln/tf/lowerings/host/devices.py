@@ -27,7 +27,7 @@ def first_device(b: Builder) -> Tensor:
 
 @lowers("CrossReplicaSum", "XlaAllReduce", "AllToAll")
 def lone_collective(b: Builder, x: Tensor, groups: Tensor, *, op: Op) -> Tensor:
-    """Those inside a replicated computation are gone by now."""
+    """A collective with only one replica. Those inside a replicated computation have been expanded already."""
     if np.size(b.static(groups)) > 1:
         raise UnsupportedError(
             f"{op.kind} needs the other replicas.", "Keep the whole replicated computation when cutting the model."

@@ -1,4 +1,4 @@
-"""Every host op stays as it is, typed by its shape rule, unless its results can be worked out now."""
+"""A host op stays as it is, with the types that its shape rule gives, unless its results can be computed now."""
 
 from collections.abc import Sequence
 from typing import Any

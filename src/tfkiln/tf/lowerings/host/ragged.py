@@ -26,7 +26,7 @@ def _lengths(splits: Tensor) -> Tensor:
 
 
 def _checked(nested: Sequence[Tensor], values: Tensor) -> list[Tensor]:
-    """The splits as int32, once each level is seen to stay within the next."""
+    """The splits as int32, with checks that each level stays within the next."""
     totals = [*(splits.size - 1 for splits in nested[1:]), values.shape[0]]
     for splits, total in zip(nested, totals, strict=True):
         values.builder.require(1, "<=", ranked(splits, 1, "the row splits").size, "row splits cannot be empty")
@@ -51,7 +51,7 @@ def _nested_splits(b: Builder, partitions: Sequence[Tensor], kinds: Sequence[str
 
 
 def _extent(b: Builder, asked: Entry, natural: Entry) -> Dim:
-    """A negative size asks for the natural one."""
+    """The size of an axis: the one that was asked for or, if that is negative, the natural one."""
     if not isinstance(asked, Tensor) and (asked == -1 or provably_le(0, asked)):
         chosen = natural if asked == -1 else asked
         return b.dim(chosen) if isinstance(chosen, Tensor) else chosen
@@ -69,7 +69,7 @@ def to_tensor(
     *,
     row_partition_types: Sequence[str],
 ) -> Tensor:
-    """Each place in the result finds the value that it shows, one ragged axis at a time."""
+    """Works out which value goes to each position of the result, one ragged axis at a time."""
     nested = _checked(_nested_splits(b, partitions, row_partition_types), values)
     natural = [nested[0].size - 1, *(largest(_lengths(splits)) for splits in nested), *values.shape[1:]]
     asked = entries(shape) if shape.rank else [-1] * len(natural)

@@ -57,7 +57,7 @@ def to_dense(
 
 
 def _resolve(b: Builder, asked: list[Tensor], total: Tensor) -> list[Tensor]:
-    """Replace the size that is -1."""
+    """The shape that was asked for, with its -1 replaced by the size that gives `total` elements."""
     sizes = []
     for axis, size in enumerate(asked):
         known = _known(size)

@@ -110,7 +110,7 @@ def extreme(b: Builder, *parts: Tensor, op: Op) -> list[Tensor]:
 
 @lowers("SparseAdd")
 def add(b: Builder, *parts: Tensor) -> list[Tensor]:
-    """Only a sum of two entries is dropped for being under the threshold."""
+    """The threshold drops only the entries that are a sum of two."""
     indices, left, right, in_both = _aligned(parts[:3], parts[3:6])
     kept = core.nonzero(~in_both | (abs(left + right) >= parts[6]))
     return [core.gather(indices, kept), core.gather(left + right, kept), parts[2]]
@@ -153,7 +153,7 @@ def _counted(rows: Tensor, count: Dim, bins: Tensor, size: Dim, weights: Tensor,
     b = bins.builder
     b.check(bins >= 0, "cannot count a negative value")
     at = core.select(bins < size, rows.astype(I32) * size + bins.astype(I32), -1)
-    # No weights at all stand for ones, and whether there are any may be known only at run time.
+    # Empty weights stand for ones, and whether they are empty may be known only at run time.
     each = core.gather(core.pad_along(core.flatten(weights), 0, 0, 1, 1), b.iota(bins.size))
     updates = b.full(bins.shape, 1, weights.dtype) if binary else each
     counts = core.scatter(b.zeros([count * size], weights.dtype), at, updates, "set" if binary else "add")

@@ -174,7 +174,7 @@ def _vector(x: Tensor) -> Tensor:
 
 
 def _length(b: Builder, count: Tensor) -> Tensor:
-    """As a size, so that the list's buffer and its stack are known to be equally long."""
+    """The length, bound as a size, so that the list's buffer and its stacked tensor are known to be equally long."""
     return b.from_dims(b.dim(_scalar(count)))
 
 
@@ -190,7 +190,7 @@ def _rows(tensor: Tensor, hint: Hint) -> Tensor:
 
 
 def _ranked(x: Tensor, rank: int | None) -> Tensor:
-    """`x`, which the host is asked to check if its rank is not known."""
+    """`x` with this rank. If its rank is not known, the host checks it at run time."""
     if x.type.dims is not None:
         return x
     if rank is None:

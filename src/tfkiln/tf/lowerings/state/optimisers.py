@@ -1,4 +1,4 @@
-"""The `ResourceApply*` optimisers. Each is one formula, which its sparse twin applies to one row after another."""
+"""The `ResourceApply*` optimisers. Each is one formula, which its sparse variant applies to one row after another."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,7 +51,7 @@ def _conformed(inputs: Sequence[Tensor], slots: int, at: int, gradient_shape: An
 def _row_by_row(
     step: Callable[[list[Tensor]], Sequence[Tensor]], inputs: list[Tensor], slots: int, at: int
 ) -> list[Tensor]:
-    """In order, because a row that is named twice takes two steps."""
+    """Applies the step to the rows in order, because a row that is named twice must take two steps."""
     indices, var = ranked(inputs.pop(at + 1), 1, "the indices"), inputs[0]
     expect(var.rank > 0, "a scalar variable has no rows to update")
     check_indices(indices, var.shape[0])
