@@ -55,6 +55,7 @@ SPELLINGS = {
     "a gate that is used again": (shared_gate, "logistic mul"),
     "hard swish": (lambda x: x * (relu6(x + 3) * (1 / 6)), "hard_swish"),
     "hard swish divided last": (lambda x: x * relu6(3 + x) / 6, "hard_swish"),
+    "hard swish that is rounded": (lambda x: core.floor(x * relu6(x + 3) / 6), "add clamp mul div floor"),
     "nearly hard swish": (lambda x: x * relu6(x + 3) / 5, "add clamp mul div"),
 }
 

@@ -62,7 +62,9 @@ def _reaches(start: Value, found: Callable[[Op, Value], bool], stops: Callable[[
     pending, seen = [start], {start}
     while pending:
         value = pending.pop()
-        for user in value.users if value.type.dtype.is_float or value.type.dtype.is_complex else ():
+        if not (value.type.dtype.is_float or value.type.dtype.is_complex):
+            continue
+        for user in value.users:
             if found(user, value) or len(seen) > _LONGEST_WALK:
                 return True
             if user.kind not in _QUANTIZERS and not stops(user, value):

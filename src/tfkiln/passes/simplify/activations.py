@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from tfkiln import core
+from tfkiln.analysis.regrouping import last_bit_shows
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op
 from tfkiln.ir.dtypes import F32
@@ -121,7 +122,13 @@ def recognise_swish(b: Builder, op: Op, x: Tensor) -> Tensor | None:
 _GATE = node("clamp", x + 3, low=0, high=6)
 
 
-@rules.match(x * _sixth(_GATE), _sixth(x * _GATE), _sixth(x) * _GATE, exclusive=True)
+@rules.match(x * (_GATE * (1 / 6)), exclusive=True)
 def recognise_hard_swish(b: Builder, op: Op, x: Tensor) -> Tensor | None:
-    """x * relu6(x + 3) / 6 -> hard_swish(x), with its three factors in any order"""
+    """x * (relu6(x + 3) * (1 / 6)) -> hard_swish(x)"""
     return core.hard_swish(x) if _is_float32_like(x, op) else None
+
+
+@rules.match(x * (_GATE / 6), _sixth(x * _GATE), _sixth(x) * _GATE, exclusive=True)
+def recognise_regrouped_hard_swish(b: Builder, op: Op, x: Tensor) -> Tensor | None:
+    """x * relu6(x + 3) / 6 -> hard_swish(x), in any other grouping, where a different last bit does no harm"""
+    return core.hard_swish(x) if _is_float32_like(x, op) and not last_bit_shows(op.result) else None
