@@ -82,7 +82,7 @@ class XlaFunction:
             op.attrs["callback"] = index
         text, callbacks = "".join(function_lines(function)), list(map(self._host.callback, host_calls))
         arguments, results = types_of(function.arguments), types_of(function.results)
-        call = self._devices.compile(
+        call: Call = self._devices.compile(
             text, arguments, results, self._weights, callbacks, multiplies_batches_in_a_loop(function)
         )
         if is_stoppable:
