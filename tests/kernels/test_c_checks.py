@@ -14,6 +14,14 @@ def test_vector_math_keeps_its_bounds(toolchain, tmp_path):
     TOOLCHAINS[toolchain].run(tmp_path, [HERE / "check_vector_math.c"], "65521")
 
 
+@pytest.mark.parametrize(
+    ("toolchain", "count"),
+    [("host", 20_000), ("neon", 2_000), *(pytest.param(name, 200_000, marks=pytest.mark.slow) for name in TOOLCHAINS)],
+)
+def test_the_math_of_generated_loops_keeps_its_bounds(toolchain, count, tmp_path):
+    TOOLCHAINS[toolchain].run(tmp_path, [HERE / "check_generated_math.c"], str(count))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("toolchain", ["host", "portable"])
 def test_vector_math_keeps_its_bounds_densely(toolchain, tmp_path):

@@ -73,7 +73,7 @@ def test_a_cell_is_one_nest_and_its_loop_copies_nothing():
 
     function, _ = lowered(program, normal(5, 8), normal(4))
     body = next(op for op in function.body if op.name == "core.while").blocks[1]
-    assert len([op for op in body if op.name == vocabulary.NEST and op.attrs["nest"].extents]) == 1
+    assert len([op for op in body if op.name == vocabulary.NEST and op.attrs["chain"].stages[0].extents]) == 1
     assert not [op for op in body if op.name == vocabulary.COPY]
 
 

@@ -231,10 +231,4 @@ CASES |= {
         lambda x: best_column(dense(x, 2100)[:, -1]), [(2, "t", 130)], "best_column", {"t": 3}
     ),
     "best_column_of_near_ties": Case(lambda x: best_column(near_ties(x)), [(9, 130)], "best_column"),
-    "softmax_short": Case(core.softmax, [(7, 5)], "softmax"),
-    "softmax_many_short": Case(core.softmax, [(53, 3)], "softmax"),
-    "softmax_long": Case(core.softmax, [(3, 5003)], "softmax"),
-    "layer_norm": Case(lambda x: core.normalize(x, 1e-3) * weights(77) + weights(1, 77), [(2, 60, 77)], "layer_norm"),
-    "layer_norm_bare": Case(lambda x: core.normalize(x, 1e-12), [(2, 3)], "layer_norm"),
-    "mean": Case(lambda x: core.mean(x, (1, 2)), [(3, 19, 17, 91)], "mean_of_rows"),
 }

@@ -11,6 +11,8 @@ import pytest
 import tfkiln
 
 KERNELS = Path(tfkiln.__file__).parent / "backends" / "native" / "kernels"
+SUPPORT = KERNELS.with_name("support")
+INCLUDES = [f"-I{KERNELS}", f"-I{SUPPORT}"]
 WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-Wno-psabi"]
 IS_X86 = platform.machine() == "x86_64"
 HOST = "-march=native" if IS_X86 else "-mcpu=native"
@@ -28,7 +30,7 @@ class Toolchain:
         for tool in (self.compiler, *self.emulator):
             if not shutil.which(tool):
                 pytest.skip(f"{tool} is not installed")
-        build = [self.compiler, *WARNINGS, *self.flags, f"-I{KERNELS}", *files, "-o", "program", "-pthread", "-lm"]
+        build = [self.compiler, *WARNINGS, *self.flags, *INCLUDES, *files, "-o", "program", "-pthread", "-lm"]
         for command in (build, [*self.emulator, "./program", *arguments]):
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
             assert done.returncode == 0, done.stdout + done.stderr

@@ -1,7 +1,7 @@
 """Reductions, scans and sorting."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -28,6 +28,10 @@ _UFUNCS: dict[str, np.ufunc] = {
 def identity_of(kind: Reduction, dtype: DType) -> float:
     """What reducing no elements gives."""
     return {"sum": 0, "prod": 1, "max": dtype.lowest, "min": dtype.highest, "any": False, "all": True}[kind]
+
+
+def identity_bytes(kind: str, dtype: DType) -> bytes:
+    return np.asarray(identity_of(cast(Reduction, kind), dtype), dtype.numpy).tobytes()
 
 
 def _widened(x: Array) -> Array:

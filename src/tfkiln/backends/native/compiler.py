@@ -11,6 +11,7 @@ from tfkiln.backends.native.batch_splitting import plan_parts
 from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.executable import ENTRY, Executable, Program, load
+from tfkiln.backends.native.schedule.costs import this_machine
 from tfkiln.backends.native.stages import lower
 from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.ir import Array, Function, Location, Value
@@ -49,14 +50,18 @@ def build_program(function: Function, unit: Unit | None = None) -> Program:
     toolchain, unit = Toolchain(), unit or Unit()
     labels = [f"input {at}" for at in range(len(function.arguments))]
     batched = None if unit.is_timed else batched_arguments(function)
-    write_function(unit, "kiln_main", function, lower(function, is_compact=BUDGETED in function.attrs), labels)
+    memory = lower(function, is_compact=BUDGETED in function.attrs, machine=this_machine())
+    write_function(unit, "kiln_main", function, memory, labels)
     parts = plan_parts(function, batched) if batched else None
-    includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "ordering", "generated"))
-    text = f"{includes}\n{unit}\nkiln_routine *const {ENTRY} = kiln_main;\n"
-    code = toolchain.shared_library(text, unit.sources)
+    code = toolchain.shared_library(f"{source_text(unit)}\nkiln_routine *const {ENTRY} = kiln_main;\n", unit.sources)
     return Program(
         code, unit.constants, _outline(function.arguments), _outline(function.results), unit.slot_count, parts
     )
+
+
+def source_text(unit: Unit) -> str:
+    includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "ordering", "generated"))
+    return f"{includes}\n{unit}"
 
 
 def _outline(values: Sequence[Value]) -> list[tuple[str, int]]:

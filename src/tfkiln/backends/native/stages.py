@@ -7,11 +7,14 @@ from tfkiln.backends.native.bufferize.memory import MemoryPlan
 from tfkiln.backends.native.bufferize.ownership import insert_copies
 from tfkiln.backends.native.codegen.elements import has_scalar_form
 from tfkiln.backends.native.schedule import rewrites
+from tfkiln.backends.native.schedule.costs import ANY_MACHINE, Machine
 from tfkiln.backends.native.schedule.loop_fusion import fuse
 from tfkiln.backends.native.schedule.parallel_loops import pair_loops
+from tfkiln.backends.native.schedule.planning import merge_and_split, schedule_nests
 from tfkiln.core import definition_of
 from tfkiln.core.activations import ACTIVATIONS
 from tfkiln.ir import Function, Op, Value
+from tfkiln.ir.dtypes import F32
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.partition import Capabilities, Partition, partition_around_host_calls
 from tfkiln.passes.simplify.cse import merge_duplicates
@@ -38,10 +41,10 @@ def _has_own_code(op: Op) -> bool:
     definition = definition_of(op)
     if definition and definition.elementwise:
         return has_scalar_form(op.kind, op.operands[-1].type.dtype)
-    return op.kind == "top_k"
+    return op.kind == "top_k" or (op.kind in ("softmax", "log_softmax") and op.result.type.dtype == F32)
 
 
-def lower(function: Function, is_compact: bool = True) -> MemoryPlan:
+def lower(function: Function, is_compact: bool = True, machine: Machine = ANY_MACHINE) -> MemoryPlan:
     """Rewrites `function` in place. Unless it `is_compact`, quantised weights may grow where that is faster."""
     _select_kernels(function, is_compact)
     # An expansion may bring in a layer, whose kernel can then take the activation after it.
@@ -52,6 +55,8 @@ def lower(function: Function, is_compact: bool = True) -> MemoryPlan:
     rewrites.REMAINDER.apply(function)
     remove_dead_code(function)
     fuse(function)
+    merge_and_split(function, machine)
+    schedule_nests(function, machine)
     pair_loops(function)
     insert_copies(function)
     return MemoryPlan(function)

@@ -20,8 +20,12 @@ FITTED = _define("fitted")
 """fitted(x) {axis, size}: `x` itself if it is at least `size` long on `axis`, or else zeros that are."""
 SMALLEST = _define("smallest")
 """smallest(keys): the positions of the smallest along the last axis, as many as the result is long."""
+DOT = _define("dot")
+"""dot(x, y) {space, axes}: `x` times `y`, both broadcast to `space`, summed over `axes` with no rounding between."""
+QUICK_EXP = _define("quick_exp")
+"""quick_exp(x): e^x for a float32 that is not positive. Results below 2^-126 may be 0."""
 NEST = _define("nest")
-"""A loop nest. Its first operands are updated in place, and become the results that `nest.updated` lists."""
+"""A `chain` of loop nests. Its first operands are updated in place, and become the results that `updated` lists."""
 VIEW = _define("view")
 """view(x) {offset}: a run of the elements of `x`, where they lie."""
 COPY = _define("copy")
@@ -52,7 +56,7 @@ def views_down(value: Value) -> list[Value]:
 def aliased_results(op: Op) -> list[Value]:
     """For each of the first operands of `op`, the value that carries on in its memory."""
     if op.name == NEST:
-        return list(op.attrs["nest"].updated)
+        return list(op.attrs["updated"])
     if op.name == "core.grow":
         return op.results
     if op.role is Role.LOOP:

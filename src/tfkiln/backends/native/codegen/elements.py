@@ -1,4 +1,4 @@
-"""Elementwise ops as C expressions, on single elements and on vectors. None has undefined behaviour."""
+"""Elementwise ops as C expressions, on single elements. None has undefined behaviour."""
 
 import math
 from collections.abc import Sequence
@@ -7,23 +7,25 @@ import numpy as np
 
 from tfkiln.core.elementwise import real_dtype
 from tfkiln.ir import DType
-from tfkiln.ir.dtypes import BF16, BOOL, C64, C128, F16, F32, F64, I4, I8, I32, U4, U8, U32, U64
+from tfkiln.ir.dtypes import BF16, BOOL, C64, C128, F16, F32, F64, I4, I8, U4, U8, U32, U64
 
 _C_TYPES = {BOOL: "bool", F32: "float", F64: "double", C64: "float _Complex", C128: "double _Complex"}
 _STORED_AS = {F16: "uint16_t", BF16: "uint16_t", I4: "uint8_t", U4: "uint8_t"}
 _COMPUTED_AS = {F16: F32, BF16: F32, I4: I8, U4: U8}
 
-_COMPARISONS = {"equal": "{0} == {1}", "not_equal": "{0} != {1}", "less": "{0} < {1}", "less_equal": "{0} <= {1}"}
-_ARITHMETIC = {"neg": "-{0}", "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}"}
-_BITWISE = {"not": "~{0}", "and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}"}
+COMPARISONS = {"equal": "{0} == {1}", "not_equal": "{0} != {1}", "less": "{0} < {1}", "less_equal": "{0} <= {1}"}
+ARITHMETIC = {"neg": "-{0}", "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}"}
+BITWISE = {"not": "~{0}", "and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}"}
 _LIBM = ("sqrt", "exp", "log", "sin", "cos", "tanh")
 
 # In these, {f} is libm's suffix, {u} an unsigned type that C does not promote, and {last} the highest bit's number.
 _FLOAT = {
-    **_COMPARISONS,
-    **_ARITHMETIC,
+    **COMPARISONS,
+    **ARITHMETIC,
     **{name: f"__builtin_{name}{{f}}({{0}})" for name in (*_LIBM, "floor", "ceil", "expm1", "log1p", "erf", "erfc")},
     "abs": "__builtin_fabs{f}({0})",
+    "quick_exp": "__builtin_exp{f}({0})",
+    "hypot": "__builtin_hypot{f}({0}, {1})",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
     "round": "__builtin_rint{f}({0})",
     "rsqrt": "1 / __builtin_sqrt{f}({0})",
@@ -38,7 +40,7 @@ _FLOAT = {
     "complex": "__builtin_complex({0}, {1})",
 }
 _COMPLEX = {
-    **_ARITHMETIC,
+    **ARITHMETIC,
     **{name: f"__builtin_c{name}{{f}}({{0}})" for name in (*_LIBM, "abs")},
     "equal": "{0} == {1}",
     "not_equal": "{0} != {1}",
@@ -52,8 +54,8 @@ _COMPLEX = {
     "imag": "__imag__ {0}",
 }
 _UNSIGNED = {
-    **_COMPARISONS,
-    **_BITWISE,
+    **COMPARISONS,
+    **BITWISE,
     **dict.fromkeys(("abs", "floor", "ceil", "round"), "{0}"),
     "neg": "-({u}){0}",
     "sign": "{0} != 0",
@@ -78,43 +80,6 @@ _SIGNED = {
 }
 _BOOLEAN = {**_UNSIGNED, "not": "!{0}", "add": "{0} | {1}", "mul": "{0} & {1}"}
 _SCALAR = {"float": _FLOAT, "complex": _COMPLEX, "int": _SIGNED, "uint": _UNSIGNED, "bool": _BOOLEAN}
-
-VECTOR_TYPES = {F32: "vfloat", I32: "vint", BOOL: "vint"}
-_VECTOR = {
-    F32: {
-        **_COMPARISONS,
-        **_ARITHMETIC,
-        **{name: f"v{name}({{0}})" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p")},
-        **{name: f"v{name}({{0}})" for name in ("tanh", "erf", "gelu", "gelu_tanh")},
-        "round": "vround({0})",
-        "floor": "vfloor({0})",
-        "ceil": "-vfloor(-{0})",
-        "rsqrt": "1.0f / vsqrt({0})",
-        "logistic": "vsigmoid({0})",
-        "max": "vmax({0}, {1})",
-        "min": "vmin({0}, {1})",
-        "select": "vselect({0}, {1}, {2})",
-        "cast to bool": "{0} != 0.0f",
-    },
-    I32: {
-        **_COMPARISONS,
-        **_BITWISE,
-        "add": "(vint)((vbits){0} + (vbits){1})",
-        "sub": "(vint)((vbits){0} - (vbits){1})",
-        "mul": "(vint)((vbits){0} * (vbits){1})",
-        "max": "vselect_int({0} > {1}, {0}, {1})",
-        "min": "vselect_int({0} < {1}, {0}, {1})",
-        "select": "vselect_int({0}, {1}, {2})",
-        "cast to bool": "{0} != 0",
-        "cast to float32": "__builtin_convertvector({0}, vfloat)",
-    },
-    BOOL: {
-        **_BITWISE,
-        "select": "vselect_int({0}, {1}, {2})",
-        "cast to int32": "-{0}",
-        "cast to float32": "__builtin_convertvector(-{0}, vfloat)",
-    },
-}
 
 
 def c_type(dtype: DType) -> str:
@@ -169,13 +134,3 @@ def _cast(operand: str, source: DType, dtype: DType) -> str:
         through = "uint64" if dtype == U64 else "int64" if dtype.bits == 64 or dtype == U32 else "int32"
         return f"kiln_truncate_{through}({operand})"
     return operand
-
-
-def vector_form(kind: str, dtype: DType, operands: Sequence[str], source: DType) -> str | None:
-    """None if the op has to be done lane by lane."""
-    template = _VECTOR[source].get(f"cast to {dtype}" if kind == "cast" else kind)
-    return template and template.format(*operands)
-
-
-def splat(scalar: str, dtype: DType) -> str:
-    return f"vsplat({scalar})" if dtype == F32 else f"vsplat_int({'-' * (dtype == BOOL)}{scalar})"

@@ -10,6 +10,7 @@ from tfkiln.backends.native.codegen.scopes import Scope
 from tfkiln.backends.native.codegen.steps import STEPS, fail, shown_sizes, writes
 from tfkiln.backends.native.codegen.text import comment
 from tfkiln.backends.native.codegen.unit import Unit
+from tfkiln.backends.native.schedule.nest_ops import chain_of
 from tfkiln.backends.native.select import KERNEL
 from tfkiln.ir import Block, Function, Op, Role, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
@@ -79,9 +80,8 @@ def _work_of(op: Op) -> str:
     """What an op does, if that can take any time."""
     if op.name == KERNEL:
         return str(op.attrs["call"].function).removeprefix("kiln_")
-    if op.name == vocabulary.NEST and (nest := op.attrs["nest"]).extents:
-        kinds = [node.kind for node in nest.nodes if node.operands] + list(nest.fold or ())
-        return f"loop({' '.join(dict.fromkeys(kinds)) or 'move'})"
+    if op.name == vocabulary.NEST and chain_of(op).stages[0].extents:
+        return f"loop({'; '.join(stage.summary for stage in chain_of(op).stages)})"
     return op.kind if op.name in (vocabulary.COPY, vocabulary.SMALLEST, "core.nonzero", "core.grow") else ""
 
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from tfkiln.backends.native import vocabulary
 from tfkiln.backends.native.bufferize.memory import stored_shape
 from tfkiln.backends.native.codegen.bodies import Body
+from tfkiln.backends.native.codegen.chains import ChainFunction
 from tfkiln.backends.native.codegen.elements import scalar_form, width_of
-from tfkiln.backends.native.codegen.loops import Loop
 from tfkiln.backends.native.codegen.scopes import Scope
-from tfkiln.backends.native.codegen.spaces import Space
 from tfkiln.backends.native.codegen.text import string_literal
+from tfkiln.backends.native.schedule.nest_ops import chain_of, updates_of
 from tfkiln.backends.native.select import KERNEL
 from tfkiln.ir import Dim, Op, Shape, Value
 from tfkiln.ir.dims import product
@@ -75,31 +75,29 @@ def _fitted(scope: Scope, op: Op) -> None:
 
 @writes(vocabulary.NEST)
 def _nest(scope: Scope, op: Op) -> None:
-    nest = op.attrs["nest"]
     if "unless_dense" in op.attrs:
         with _view_unless(scope, _moves_anything(scope, op), op, op.attrs["unless_dense"]):
-            _call_loop(scope, op)
+            _call_chain(scope, op)
         return
+    updates, nest = updates_of([op]), chain_of(op).stages[0]
     for result in op.results:
-        if result not in nest.updated:
+        if result not in updates:
             scope.make_room(result)
         elif vocabulary.is_scalar(result):
-            scope.declare_scalar(result, scope.element(op.operands[nest.updated.index(result)]))
-    if nest.extents or nest.fold:
-        _call_loop(scope, op)
+            scope.declare_scalar(result, scope.element(updates[result]))
+    if nest.extents or nest.scatter:
+        _call_chain(scope, op)
         return
     with scope.sizes.scope():
-        body = Body(nest, Space(nest), scope, scope.lines)
-        body.compute()
+        body = Body(nest, scope, scope.lines)
+        body.compute(range(len(nest.nodes)))
         for store in nest.stores:
-            body.store(store, f"t{store.node}", as_vector=False)
+            body.store(store)
 
 
-def _call_loop(scope: Scope, op: Op) -> None:
-    loop = Loop(op.attrs["nest"])
-    call = loop.call(scope.unit.loop(loop.text), scope)
-    is_reduction = loop.nest.fold and loop.nest.fold[0] != "cumulative"
-    _unless_empty(scope, loop.space.extents[: loop.space.kept] if is_reduction else loop.space.extents, call)
+def _call_chain(scope: Scope, op: Op) -> None:
+    function = ChainFunction(chain_of(op), op.attrs["plan"])
+    scope.lines.add(function.call(scope.unit.loop(function.text), scope))
 
 
 def _unless_empty(scope: Scope, sizes: Sequence[Dim], call: str) -> None:
@@ -109,11 +107,8 @@ def _unless_empty(scope: Scope, sizes: Sequence[Dim], call: str) -> None:
 
 
 def _moves_anything(scope: Scope, op: Op) -> str:
-    nest = op.attrs["nest"]
-    space = Space(nest)
-    loops = zip(
-        space.extents, *(space.strides[at.position] for at in (*nest.loads, nest.stores[0].access)), strict=True
-    )
+    (nest,) = chain_of(op).stages
+    loops = zip(nest.extents, *(position.strides for _, position in nest.accesses), strict=True)
     differing = [(extent, ours - theirs) for extent, ours, theirs in loops if ours != theirs]
     return " || ".join(f"({scope.size(extent)} > 1 && {scope.size(gap)} != 0)" for extent, gap in differing) or "0"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from tfkiln.backends.native.codegen.loops import PARAMETERS
+from tfkiln.backends.native.codegen.chains import PARAMETERS
 from tfkiln.ir import Array, Location
 from tfkiln.ir.attributes import attribute_key
 
@@ -14,7 +14,7 @@ class Unit:
         self.is_timed = is_timed
         self.steps: list[tuple[Location, str]] = []
         self.constants: list[Array] = []
-        self.sources = {"context.c", "threads.c"}
+        self.sources = {"context.c", "nests.c", "threads.c"}
         self.slot_count = 1
         self.scratch_floats = 0
         self.functions: list[str] = []

@@ -1,36 +1,8 @@
-/* Kernels that work along the rows of a matrix, or add them up. */
+/* What the kernels for products and attention do along the rows of a matrix. */
 #ifndef KILN_ROWS_H
 #define KILN_ROWS_H
 
-#include "threads.h"
 #include "vector.h"
-
-typedef struct {
-    ptrdiff_t rows, columns;
-    const float *x;
-    float *y;
-} kiln_softmax_layer;
-
-KILN_API void kiln_softmax(const kiln_thread *thread, const kiln_softmax_layer *layer);
-
-/* y = (x - mean) / sqrt(variance + epsilon) * scale + offset */
-typedef struct {
-    ptrdiff_t rows, columns;
-    const float *x, *scale, *offset;
-    float epsilon;
-    float *y;
-} kiln_layer_norm_layer;
-
-KILN_API void kiln_layer_norm(const kiln_thread *thread, const kiln_layer_norm_layer *layer);
-
-/* The mean of the rows of each of `batch` matrices. */
-typedef struct {
-    ptrdiff_t batch, rows, columns;
-    const float *x;
-    float *y;
-} kiln_mean_layer;
-
-KILN_API void kiln_mean_of_rows(const kiln_thread *thread, const kiln_mean_layer *layer);
 
 KILN_INLINE float kiln_dot(const float *a, const float *b, ptrdiff_t count) {
     vfloat even = vsplat(0), odd = vsplat(0);

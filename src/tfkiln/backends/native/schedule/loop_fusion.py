@@ -1,30 +1,36 @@
 """Turns elementwise ops, views and reductions into loop nests.
 
-A value is computed inside the nests that read it if that repeats no work. Otherwise it is stored by a nest of its own,
-and neighbouring nests over the same space then become one.
+A value is computed inside the nests that read it if that repeats no work, or only work that costs less than a pass over
+memory. Otherwise it is stored by a nest of its own.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfkiln.backends.native import vocabulary
-from tfkiln.backends.native.schedule.nests import FOLDS, VIEWS, Nest, build_nest, loop_index, position_in, regrouped
+from tfkiln.backends.native.schedule.nest_ops import replace_with, replace_with_chain
+from tfkiln.backends.native.schedule.nests import Chain, Nest
+from tfkiln.backends.native.schedule.tracing import FOLDING_OPS, VIEWS, WRITERS, build_nest, iteration_space, regrouped
 from tfkiln.core import definition_of
-from tfkiln.ir import Block, Dim, Function, Op, Role, Symbolic, Value
-from tfkiln.ir.dims import product, provably_le, substitute
+from tfkiln.ir import Function, Op, Symbolic, Value
+from tfkiln.ir.dims import product, provably_le
 
 _LONGEST_CHAIN = 48
-_MOST_NODES = 160
-_WRITERS = (vocabulary.WRITE, "core.scatter")
-_UPDATES = (*_WRITERS, "core.grow")
+_MOST_REPEATS = 4
+_CHEAP = ("add", "sub", "mul", "neg", "cast", "max", "min")
+_UPDATES = (*WRITERS, "core.grow")
 
 
 class Reading(NamedTuple):
-    """The nest of `root` reads a value through `views`. If `flat`, one of them has joined axes."""
+    """The nest of `root` reads a value through `views`.
+
+    If `flat`, one of them has joined axes. If `gathered`, one of them picks its rows by data.
+    """
 
     root: Op
     views: tuple[Op, ...] = ()
     flat: bool = False
+    gathered: bool = False
 
 
 def fuse(function: Function) -> None:
@@ -35,17 +41,16 @@ def fuse(function: Function) -> None:
     for op in reversed(list(function.walk())):
         if _is_fusible(op):
             op.erase()
-    for block in [function.body, *(block for op in function.walk() for block in op.blocks)]:
-        _merge_neighbours(block)
 
 
 def _is_fusible(op: Op) -> bool:
     definition = definition_of(op)
-    return op.name in (*VIEWS, "core.iota", "core.gather") or (definition is not None and definition.elementwise)
+    is_elementwise = op.name == vocabulary.QUICK_EXP or (definition is not None and definition.elementwise)
+    return is_elementwise or op.name in (*VIEWS, "core.iota", "core.gather")
 
 
 def _is_root(op: Op, stored: set[Value]) -> bool:
-    return op.name in (*FOLDS, *_WRITERS) or (_is_fusible(op) and op.result in stored)
+    return op.name in (*FOLDING_OPS, *WRITERS) or (_is_fusible(op) and op.result in stored)
 
 
 def _choose_stored(function: Function) -> tuple[set[Value], set[Op]]:
@@ -73,20 +78,21 @@ def _choose_stored(function: Function) -> tuple[set[Value], set[Op]]:
             if _needs_memory(op, at):
                 stored.add(operand)
             else:
-                readings.setdefault(operand, set()).update(_passed_on(op, operand, mine))
+                readings.setdefault(operand, set()).update(_passed_on(op, at, mine))
                 depths[operand] = max(depths.get(operand, 0), depth + 1)
     return stored, taken_out
 
 
 def _needs_memory(op: Op, operand: int) -> bool:
-    return operand == 0 if op.name in (*_WRITERS, "core.gather") else not (_is_fusible(op) or op.name in FOLDS)
+    return operand == 0 if op.name in WRITERS else not (_is_fusible(op) or op.name in FOLDING_OPS)
 
 
-def _passed_on(op: Op, operand: Value, readings: set[Reading]) -> Iterator[Reading]:
+def _passed_on(op: Op, operand: int, readings: set[Reading]) -> Iterator[Reading]:
     if op.name not in (*VIEWS, "core.gather"):
         return iter(readings)
-    joins = op.kind == "reshape" and regrouped(operand.type.shape, op.result.type.shape) is None
-    return (Reading(root, (*views, op), flat or joins) for root, views, flat in readings)
+    joins = op.kind == "reshape" and regrouped(op.operands[0].type.shape, op.result.type.shape) is None
+    picks = op.kind == "gather" and operand == 0
+    return (Reading(root, (*views, op), flat or joins, gathered or picks) for root, views, flat, gathered in readings)
 
 
 def _can_inline(op: Op, readings: set[Reading], depth: int) -> bool:
@@ -94,16 +100,26 @@ def _can_inline(op: Op, readings: set[Reading], depth: int) -> bool:
         return False
     if any(reading.flat for reading in readings) and not _ignores_shape(op):
         return False
-    if op.name in VIEWS or op.kind == "iota":
+    if op.kind == "iota":
+        return not any(reading.gathered for reading in readings)
+    if op.name in VIEWS:
         return True
-    work = sum(_iterations(reading.root) for reading in readings)
-    is_local = all(reading.root.block is op.block for reading in readings)
-    return is_local and provably_le(work, product(op.result.type.shape))
+    if any(reading.root.block is not op.block for reading in readings):
+        return False
+    if op.kind == "gather" and len(readings) == 1 and all(reading.gathered for reading in readings):
+        return True  # The two only compose their indices.
+    size, work = product(op.result.type.shape), [product(iteration_space(reading.root)) for reading in readings]
+    if _is_worth_repeating(op, readings):
+        return all(provably_le(each, size) for each in work)
+    return provably_le(sum(work), size)
 
 
-def _iterations(root: Op) -> Dim:
-    covered = root.operands[-1] if root.name in (*FOLDS, *_WRITERS) else root.result
-    return product(covered.type.shape)
+def _is_worth_repeating(op: Op, readings: set[Reading]) -> bool:
+    """Whether it is cheap and reads no more than its stored result would be, as `x - mean` does in a norm."""
+    if op.kind not in _CHEAP or len(readings) > _MOST_REPEATS:
+        return False
+    large = {operand for operand in op.operands if product(operand.type.shape) == product(op.result.type.shape)}
+    return len(large) <= 1 and any(reading.root.name in FOLDING_OPS for reading in readings)
 
 
 def _ignores_shape(op: Op) -> bool:
@@ -137,90 +153,20 @@ def _outlasts_its_source(op: Op, order: dict[Op, int]) -> bool:
 
 
 def _replace(root: Op, nest: Nest, may_view: bool) -> None:
-    updated = root.operands[: len(nest.updated)]
-    lies = _where_it_lies(nest) if may_view else None
-    if lies is None:
-        _take_over([root], vocabulary.NEST, [*updated, *_loaded(nest)], nest=nest)
-    elif nest.loads[0].position == lies + nest.stores[0].access.position:
-        _take_over([root], vocabulary.VIEW, _loaded(nest), offset=lies)
+    chain = Chain((nest,))
+    if root.name in WRITERS:
+        replace_with_chain([root], chain, {root.result: root.operands[0]})
+    elif not (may_view and _only_copies(nest)):
+        replace_with_chain([root], chain)
+    elif nest.loads[0].position.strides == nest.stores[0].access.position.strides:
+        replace_with([root], vocabulary.VIEW, chain.loaded, offset=nest.loads[0].position.offset)
     elif isinstance(product(nest.extents), Symbolic):
         # Axes that turn out to be of size 1, as a batch often does, can make a transpose or a slice move nothing.
-        _take_over([root], vocabulary.NEST, _loaded(nest), nest=nest, unless_dense=lies)
+        replace_with_chain([root], chain).attrs["unless_dense"] = nest.loads[0].position.offset
     else:
-        _take_over([root], vocabulary.NEST, _loaded(nest), nest=nest)
+        replace_with_chain([root], chain)
 
 
-def _where_it_lies(nest: Nest) -> Dim | None:
-    """If the nest only copies elements of a buffer, the position of the first."""
-    if nest.fold or nest.updated or not nest.extents or [node.kind for node in nest.nodes] != ["load"]:
-        return None
-    (load,), origin = nest.loads, {str(loop_index(depth)): 0 for depth in range(len(nest.extents))}
-    dense = position_in(tuple(nest.extents), [loop_index(depth) for depth in range(len(nest.extents))])
-    assert nest.stores[0].access.position == dense
-    return None if vocabulary.is_scalar(load.value) else substitute(load.position, origin)
-
-
-def _loaded(nest: Nest) -> list[Value]:
-    return list(dict.fromkeys(load.value for load in nest.loads))
-
-
-def _take_over(old: list[Op], name: str, operands: list[Value], **attrs: object) -> Op:
-    """A new op in place of the last of `old`. It keeps their very results, which nests refer to."""
-    new = old[-1].block.insert(Op(name, operands, (), attrs, location=old[-1].location), old[-1])
-    for op in old:
-        new.results += op.results
-        op.results = []
-        op.erase()
-    for result in new.results:
-        result.owner = new
-    return new
-
-
-def _merge_neighbours(block: Block) -> None:
-    earlier = None
-    for op in block:
-        if op.name == vocabulary.NEST and op.attrs["nest"].extents:
-            earlier = _merged(earlier, op) if earlier and _can_merge(earlier, op) else op
-        elif earlier and not _can_pass(earlier, op):
-            earlier = None
-
-
-def _can_pass(nest: Op, op: Op) -> bool:
-    """Whether `nest` can wait until after `op`, at no cost."""
-    if op.regions or op.role is Role.TERMINATOR or op.name == "native.kernel":
-        return False
-    return not any(operand.op is nest for operand in op.operands) and not _overwrites_what_is_read(op, nest)
-
-
-def _overwrites_what_is_read(writer: Op, reader: Op) -> bool:
-    overwritten = {
-        vocabulary.views_down(operand)[-1] for operand in writer.operands[: len(vocabulary.aliased_results(writer))]
-    }
-    return any(vocabulary.views_down(operand)[-1] in overwritten for operand in reader.operands)
-
-
-def _can_merge(earlier: Op, later: Op) -> bool:
-    first, second = earlier.attrs["nest"], later.attrs["nest"]
-    if first.extents != second.extents or first.fold or second.fold or len(first.nodes) > _MOST_NODES:
-        return False
-    if any("unless_dense" in op.attrs for op in (earlier, later)):
-        return False
-    if any(store.access.row for store in first.stores + second.stores):
-        return False
-    plain = {store.access for store in first.stores if store.access.value not in first.updated}
-    return (
-        all(load in plain for load in second.loads if load.value.op is earlier)
-        and not any(operand.op is earlier for operand in later.operands[: len(second.updated)])
-        and not _overwrites_what_is_read(later, earlier)
-        and not _overwrites_what_is_read(earlier, later)
-    )
-
-
-def _merged(earlier: Op, later: Op) -> Op:
-    nest = earlier.attrs["nest"]
-    updated = [operand for op in (earlier, later) for operand in op.operands[: len(op.attrs["nest"].updated)]]
-    nest.absorb(later.attrs["nest"])
-    merged = _take_over([earlier, later], vocabulary.NEST, [*updated, *_loaded(nest)], nest=nest)
-    merged.results = [result for result in merged.results if result.users or result in nest.updated]
-    nest.stores = [store for store in nest.stores if store.access.value in merged.results]
-    return merged
+def _only_copies(nest: Nest) -> bool:
+    is_one_load = [node.kind for node in nest.nodes] == ["load"]
+    return is_one_load and bool(nest.extents) and not vocabulary.is_scalar(nest.loads[0].value)

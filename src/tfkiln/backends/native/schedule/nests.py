@@ -1,221 +1,283 @@
 """A loop nest: what is loaded, computed and stored at each point of an iteration space.
 
-Positions are polynomials in the model's sizes and the loops' indices, so a view is only a change of polynomial.
+Every position is an affine function of the loops' indices, whose coefficients are polynomials in the model's sizes. So
+a view is only a change of coefficients, and so is reordering, splitting or joining loops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from tfkiln.backends.native import vocabulary
-from tfkiln.ir import Dim, DType, Op, Shape, Value
-from tfkiln.ir.dims import max_dim, min_dim, product, symbol
+from tfkiln.ir import Dim, DType, Value
+from tfkiln.ir.dims import product
 
-Index: TypeAlias = tuple[Dim, ...]
-
-VIEWS = ("core.reshape", "core.broadcast", "core.transpose", "core.reverse", "core.slice", vocabulary.WINDOWS)
-FOLDS = ("core.reduce", "core.arg_reduce", "core.cumulative")
-
-
-def loop_index(depth: int) -> Dim:
-    return symbol(f"#{depth}")
+FOLDS = ("reduce", "scan")
 
 
 @dataclass(frozen=True)
-class Row:
-    """A part of a position that comes from data: the node `picked` chooses one of `count` rows, `stride` apart."""
+class Position:
+    """`offset`, plus each loop's index times its stride, plus each gathered row times its entry of `rows`."""
 
-    picked: int
-    count: Dim
-    stride: Dim
+    offset: Dim
+    strides: tuple[Dim, ...]
+    rows: tuple[Dim, ...] = ()
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     value: Value
-    position: Dim
-    row: Row | None = None
+    position: Position
 
 
 @dataclass(frozen=True)
 class Node:
-    """An elementwise op, or a "load", an "index" or a "literal", whose `detail` is an access, a position or bytes."""
+    """An elementwise op, or one of these kinds:
+
+    - "load": the element of the value `detail` at `position`. Its operands are the gathered rows.
+    - "index": `position` itself.
+    - "literal": the element whose bytes are `detail`.
+    - "row": its operand, clamped to the nearest of `detail` rows.
+    - "reduce" and "scan": its operand combined over the folded loops by the elementwise op `detail`. A reduction may
+      also be a "dot" of two operands, or the "argmax" or "argmin" of a value and an index.
+    """
 
     kind: str
     dtype: DType
     operands: tuple[int, ...] = ()
     detail: Any = None
+    position: Position | None = None
+
+    @property
+    def access(self) -> Access:
+        assert self.position is not None
+        return Access(self.detail, self.position)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The node `picked` chooses one of `count` rows, which are `stride` apart. Any other row is left out."""
+
+    picked: int
+    count: Dim
+    stride: Dim
+    combine: str
 
 
 @dataclass(frozen=True)
 class Store:
-    """Skipped if `room` is negative, or if the access picks a row that is not there."""
+    """Skipped if `room` is negative."""
 
     access: Access
     node: int
     room: Dim = 0
-    combine: str = "set"
+    scatter: Scatter | None = None
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The first `kept` loops are independent, and the others are folded. Nodes come after their operands.
+
+    With `ragged`, loop 0 numbers the parts of a reduction that is that long, and the first folded loop covers one part.
+    That loop's bounds depend on loop 0, so the chain around the nest steps through loop 0.
+    """
+
+    extents: tuple[Dim, ...]
+    kept: int
+    nodes: tuple[Node, ...]
+    stores: tuple[Store, ...]
+    ragged: Dim | None = None
+
+    @property
+    def folded(self) -> range:
+        return range(self.kept, len(self.extents))
+
+    @cached_property
+    def folds(self) -> list[int]:
+        return [number for number, node in enumerate(self.nodes) if node.kind in FOLDS]
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return [node.access for node in self.nodes if node.kind == "load"]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [*self.loads, *(store.access for store in self.stores)]
+
+    @property
+    def scatter(self) -> Scatter | None:
+        """A nest that scatters has no other store."""
+        return self.stores[0].scatter
+
+    @property
+    def is_scan(self) -> bool:
+        return any(self.nodes[number].kind == "scan" for number in self.folds)
+
+    @property
+    def summary(self) -> str:
+        """What it computes, in a few words."""
+        computed = (node for node in self.nodes if node.operands and node.kind not in ("load", "row"))
+        kinds = (f"{node.kind}_{node.detail}" if node.kind in FOLDS else node.kind for node in computed)
+        return " ".join(dict.fromkeys(kinds)) or "move"
+
+    @cached_property
+    def reduced(self) -> set[int]:
+        """The nodes that are known only once the folded loops have ended."""
+        found: set[int] = set()
+        for number, node in enumerate(self.nodes):
+            if node.kind == "reduce" or found.intersection(node.operands):
+                found.add(number)
+        return found
+
+    @cached_property
+    def varies_along(self) -> list[frozenset[int]]:
+        """For each node, the loops that it depends on."""
+        loops: list[frozenset[int]] = []
+        for node in self.nodes:
+            if node.kind in FOLDS:
+                loops.append(frozenset(range(self.kept if node.kind == "reduce" else len(self.extents))))
+            else:
+                moving = moving_loops(node.position) if node.position else ()
+                loops.append(frozenset(moving).union(*(loops[operand] for operand in node.operands)))
+        return loops
+
+    def needed_for(self, numbers: Iterable[int]) -> list[int]:
+        """These nodes and all that they are computed from, in order. It does not look behind a reduction."""
+        needed = set(numbers)
+        for number in reversed(range(len(self.nodes))):
+            if number in needed and self.nodes[number].kind != "reduce":
+                needed.update(self.nodes[number].operands)
+        return sorted(needed)
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> Nest:
+        def changed(node: Node) -> Node:
+            value, position = change(node.access)
+            return replace(node, detail=value, position=position)
+
+        nodes = tuple(changed(node) if node.kind == "load" else node for node in self.nodes)
+        return replace(self, nodes=nodes, stores=tuple(replace(s, access=change(s.access)) for s in self.stores))
+
+    def with_loops(self, extents: Sequence[Dim], kept: int, strides: Callable[[Sequence[Dim]], Sequence[Dim]]) -> Nest:
+        """The same work in other loops. `strides` gives a position's new strides from its old ones."""
+
+        def moved(position: Position) -> Position:
+            return Position(position.offset, tuple(strides(position.strides)), position.rows)
+
+        nodes = tuple(replace(node, position=moved(node.position)) if node.position else node for node in self.nodes)
+        stores = tuple(replace(s, access=Access(s.access.value, moved(s.access.position))) for s in self.stores)
+        return Nest(tuple(extents), kept, nodes, stores, self.ragged)
+
+    def reordered(self, order: Sequence[int], kept: int | None = None) -> Nest:
+        extents = [self.extents[loop] for loop in order]
+        return self.with_loops(extents, self.kept if kept is None else kept, lambda old: [old[loop] for loop in order])
+
+    def split(self, loop: int, outer: Dim, inner: Dim) -> Nest:
+        extents = [*self.extents[:loop], outer, inner, *self.extents[loop + 1 :]]
+        return self.with_loops(
+            extents, self.kept + (loop < self.kept), lambda old: [*old[:loop], old[loop] * inner, *old[loop:]]
+        )
+
+    def can_join(self, outer: int) -> bool:
+        """Whether loop `outer` only carries on where the next one ends."""
+        if outer + 1 == self.kept or (self.ragged is not None and outer in (0, self.kept)):
+            return False
+        positions = [node.position for node in self.nodes if node.position] + [s.access.position for s in self.stores]
+        return all(runs_on(position, outer, self.extents[outer + 1]) for position in positions)
+
+    def joined(self, outer: int) -> Nest:
+        extents = [*self.extents[:outer], product(self.extents[outer : outer + 2]), *self.extents[outer + 2 :]]
+        return self.with_loops(extents, self.kept - (outer < self.kept), lambda old: [*old[:outer], *old[outer + 1 :]])
+
+    def coalesced(self, first: int = 0) -> Nest:
+        """With the loops from `first` on joined wherever that is possible."""
+        nest = self
+        for outer in reversed(range(first, len(self.extents) - 1)):
+            if nest.can_join(outer):
+                nest = nest.joined(outer)
+        return nest
+
+    def pruned(self) -> Nest:
+        """Without the nodes that no store needs."""
+        live = {store.node for store in self.stores} | {s.scatter.picked for s in self.stores if s.scatter}
+        for number in reversed(range(len(self.nodes))):
+            if number in live:
+                live.update(self.nodes[number].operands)
+        if len(live) == len(self.nodes):
+            return self
+        body = NestBuilder()
+        body.take(self, lambda number, node: body.add(node) if number in live else -1)
+        return body.finish(self)
 
 
 @dataclass
-class Nest:
-    """Loops from the outermost in. With a `fold`, the last `folded` of them reduce or scan the one stored node."""
+class NestBuilder:
+    """Collects the body of a nest, in which equal nodes are one node."""
 
-    extents: list[Dim]
+    numbers: dict[Node, int] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
-    updated: list[Value] = field(default_factory=list)
-    fold: tuple[str, str] | None = None
-    folded: int = 0
-    _numbers: dict[Node, int] = field(default_factory=dict)
-
-    @property
-    def loads(self) -> list[Access]:
-        return [node.detail for node in self.nodes if node.kind == "load"]
 
     def add(self, node: Node) -> int:
-        if node not in self._numbers:
-            self._numbers[node] = len(self.nodes)
+        if node not in self.numbers:
+            self.numbers[node] = len(self.nodes)
             self.nodes.append(node)
-        return self._numbers[node]
+        return self.numbers[node]
 
-    def absorb(self, later: Nest) -> None:
-        """Take on the work of a nest over the same space, which reads what this one stores only where it is stored."""
-        stored, numbers = {store.access: store.node for store in self.stores}, list[int]()
-        for node in later.nodes:
-            detail = node.detail
-            if node.kind == "load" and detail.row:
-                detail = replace(detail, row=replace(detail.row, picked=numbers[detail.row.picked]))
-            renumbered = Node(node.kind, node.dtype, tuple(numbers[operand] for operand in node.operands), detail)
-            numbers.append(stored[detail] if node.kind == "load" and detail in stored else self.add(renumbered))
-        self.stores += [replace(store, node=numbers[store.node]) for store in later.stores]
-        self.updated += later.updated
+    def cast(self, number: int, dtype: DType) -> int:
+        return number if self.nodes[number].dtype == dtype else self.add(Node("cast", dtype, (number,)))
 
+    def take(self, nest: Nest, place: Callable[[int, Node], int] | None = None) -> list[int]:
+        """Adds the nodes and stores of `nest`, and gives the nodes' new numbers.
 
-def position_in(shape: Shape, index: Sequence[Dim]) -> Dim:
-    position: Dim = 0
-    for size, at in zip(shape, index, strict=True):
-        position = position * size + at
-    return position
+        `place` is given each node's old number and the node with its operands renumbered, and gives its new number.
+        """
+        numbers: list[int] = []
+        for number, node in enumerate(nest.nodes):
+            renumbered = replace(node, operands=tuple(numbers[operand] for operand in node.operands))
+            numbers.append(place(number, renumbered) if place else self.add(renumbered))
+        for store in nest.stores:
+            scatter = store.scatter and replace(store.scatter, picked=numbers[store.scatter.picked])
+            self.stores.append(replace(store, node=numbers[store.node], scatter=scatter))
+        return numbers
 
-
-def regrouped(source: Shape, target: Shape) -> list[range] | None:
-    """For each axis of `source`, the axes of `target` that a reshape splits it into. None if it joins axes."""
-    groups, end = [], 0
-    for size in source:
-        start = end
-        while product(target[start:end]) != size:
-            if end == len(target):
-                return None
-            end += 1
-        groups.append(range(start, end))
-    return groups if product(target[end:]) == 1 else None
+    def finish(self, loops: Nest) -> Nest:
+        return replace(loops, nodes=tuple(self.nodes), stores=tuple(self.stores))
 
 
-def build_nest(root: Op, stored: Container[Value]) -> Nest:
-    """The nest that computes the result of `root` from `stored` values."""
-    if root.name in FOLDS:
-        return _build_fold(root, stored)
-    result = root.result
-    source = root.operands[-1] if root.name in (vocabulary.WRITE, "core.scatter") else result
-    nest, index = _space(source.type.shape, range(len(source.type.shape)))
-    tracer, shape = _Tracer(nest, stored), result.type.shape
-    if source is result:
-        nest.stores.append(Store(Access(result, position_in(shape, index)), tracer.compute(root, index)))
-        return nest
-    if root.name == vocabulary.WRITE:
-        window = [start + at for start, at in zip(root.attrs["starts"], index, strict=True)]
-        store = Store(Access(result, position_in(shape, window)), tracer.read(source, index), room=root.attrs["room"])
-    else:
-        row = Row(tracer.read(root.operands[1], index[:1]), shape[0], product(shape[1:]))
-        access = Access(result, position_in(shape[1:], index[1:]), row)
-        store = Store(access, tracer.read(source, index), combine=root.attrs["combine"])
-    nest.stores, nest.updated = [store], [result]
-    return nest
+@dataclass(frozen=True)
+class Chain:
+    """Nests whose first `shared` loops are the same. All of them run on one tile of those, then on the next.
+
+    A tile is `tile` iterations of the last shared loop. `locals` has the values that only the stages use, with their
+    elements for each tile; they live on the stack, and their positions count from the start of the tile.
+    """
+
+    stages: tuple[Nest, ...]
+    shared: int = 0
+    tile: int = 1
+    locals: tuple[tuple[Value, int], ...] = ()
+
+    @property
+    def stored(self) -> list[Value]:
+        """What it writes to memory."""
+        values = dict.fromkeys(store.access.value for stage in self.stages for store in stage.stores)
+        return [value for value in values if value not in dict(self.locals)]
+
+    @property
+    def loaded(self) -> list[Value]:
+        """What it reads and has not written itself."""
+        written = {store.access.value for stage in self.stages for store in stage.stores}
+        return list(dict.fromkeys(x for stage in self.stages for x, _ in stage.loads if x not in written))
 
 
-def _build_fold(root: Op, stored: Container[Value]) -> Nest:
-    (x,), result = root.operands, root.result
-    axes = root.attrs["axes"] if root.kind == "reduce" else (root.attrs["axis"],)
-    kept = [axis for axis in range(len(x.type.shape)) if axis not in axes]
-    nest, index = _space(x.type.shape, [*kept, *axes])
-    nest.fold, nest.folded = (root.kind, root.attrs["kind"]), sum(x.type.shape[axis] != 1 for axis in axes)
-    position = position_in(result.type.shape, index if root.kind == "cumulative" else [index[axis] for axis in kept])
-    nest.stores.append(Store(Access(result, position), _Tracer(nest, stored).read(x, index)))
-    return nest
+def moving_loops(position: Position) -> list[int]:
+    return [loop for loop, stride in enumerate(position.strides) if stride != 0]
 
 
-def _space(shape: Shape, order: Sequence[int]) -> tuple[Nest, Index]:
-    """A loop for each axis that is not of size 1, and the index into `shape` that they make."""
-    looped = [axis for axis in order if shape[axis] != 1]
-    index = tuple(loop_index(looped.index(axis)) if axis in looped else 0 for axis in range(len(shape)))
-    return Nest([shape[axis] for axis in looped]), index
+def runs_on(position: Position, outer: int, inner_extent: Dim) -> bool:
+    return position.strides[outer] == position.strides[outer + 1] * inner_extent
 
 
-class _Tracer:
-    """Follows one element back through the ops that are not stored. Fusion keeps those chains short."""
-
-    def __init__(self, nest: Nest, stored: Container[Value]) -> None:
-        self.nest, self.stored = nest, stored
-        self.seen: dict[tuple[Value, Index], int] = {}
-
-    def read(self, value: Value, index: Index) -> int:
-        if (value, index) not in self.seen:
-            dtype, constant = value.type.dtype, value.constant
-            if constant is not None and constant.size == 1:
-                number = self.nest.add(Node("literal", dtype, detail=constant.tobytes()))
-            elif value.op and value not in self.stored:
-                number = self.compute(value.op, index)
-            else:
-                number = self.nest.add(Node("load", dtype, detail=Access(value, position_in(value.type.shape, index))))
-            self.seen[value, index] = number
-        return self.seen[value, index]
-
-    def compute(self, op: Op, index: Index) -> int:
-        type = op.result.type
-        if op.name in VIEWS:
-            return self.read(op.operands[0], _through_view(op, index))
-        if op.kind == "iota":
-            return self.nest.add(Node("index", type.dtype, detail=index[0]))
-        if op.kind == "gather":
-            return self._gather(op, index)
-        operands = tuple(self.read(x, _broadcast(x.type.shape, type.shape, index)) for x in op.operands)
-        return self.nest.add(Node("gelu_tanh" if op.attrs.get("approximate") else op.kind, type.dtype, operands))
-
-    def _gather(self, op: Op, index: Index) -> int:
-        (x, indices), axis, batch = op.operands, op.attrs["axis"], op.attrs["batch_dims"]
-        end, shape = axis + len(indices.type.shape) - batch, x.type.shape
-        row = Row(self.read(indices, (*index[:batch], *index[axis:end])), shape[axis], product(shape[axis + 1 :]))
-        access = Access(x, position_in(shape, (*index[:axis], 0, *index[end:])), row)
-        return self.nest.add(Node("load", x.type.dtype, detail=access))
-
-
-def _broadcast(source: Shape, target: Shape, index: Index) -> Index:
-    """A size that is spelt differently is either the same or 1, and only in the first case does its index move."""
-    added = len(target) - len(source)
-    axes = zip(source, target[added:], index[added:], strict=True)
-    return tuple(at if have == want else at * min_dim(max_dim(have - 1, 0), 1) for have, want, at in axes)
-
-
-def _through_view(op: Op, index: Index) -> Index:
-    source, target, attrs = op.operands[0].type.shape, op.result.type.shape, op.attrs
-    if op.kind == "broadcast":
-        return _broadcast(source, target, index)
-    if op.kind == "transpose":
-        return tuple(index[attrs["axes"].index(axis)] for axis in range(len(index)))
-    if op.kind == "reverse":
-        return tuple(source[axis] - 1 - at if axis in attrs["axes"] else at for axis, at in enumerate(index))
-    if op.kind == "slice":
-        return tuple(
-            start + at * step for start, at, step in zip(attrs["starts"], index, attrs["strides"], strict=True)
-        )
-    if op.kind == "windows":
-        count = len(attrs["strides"])
-        axes = zip(index[1:], attrs["strides"], index[1 + count :], attrs["dilations"], strict=False)
-        return (index[0], *(at * stride + tap * gap for at, stride, tap, gap in axes), index[-1])
-    if (groups := regrouped(source, target)) is not None:
-        return tuple(position_in(target[at.start : at.stop], index[at.start : at.stop]) for at in groups)
-    # The whole position rides on the last axis. Fusion has seen to it that all that follows treats it as one long row.
-    return (*[0] * (len(source) - 1), position_in(target, index))[: len(source)]
+def dense_strides(extents: Sequence[Dim]) -> tuple[Dim, ...]:
+    return tuple(product(extents[loop + 1 :]) for loop in range(len(extents)))

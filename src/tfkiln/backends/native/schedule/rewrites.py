@@ -7,6 +7,7 @@ from typing import Any
 from tfkiln import core
 from tfkiln.backends.native import vocabulary
 from tfkiln.core import Builder, Tensor, with_dim
+from tfkiln.core.elementwise import broadcast_shapes
 from tfkiln.ir import Dim, DType, Op, Shape, TensorType
 from tfkiln.ir.dims import max_dim, min_dim, provably_le
 from tfkiln.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64
@@ -103,7 +104,7 @@ def _accumulable(x: Tensor) -> Tensor:
 
 
 WIDENING = Rules()
-"""Sums of products of 16-bit floats are taken in float32, for which there are kernels."""
+"""Products of 16-bit floats and of complex numbers become those of float32 or float64, which have faster code."""
 
 
 @WIDENING.on("matmul", "conv")
@@ -114,6 +115,24 @@ def widen_products(b: Builder, op: Op) -> Tensor | None:
     return b.emit(op.kind, *map(_accumulable, b.operands(op)), **op.attrs).astype(dtype)
 
 
+def _dot(x: Tensor, y: Tensor, axes: Sequence[int]) -> Tensor:
+    space = broadcast_shapes(x.shape, y.shape)
+    shape = tuple(size for axis, size in enumerate(space) if axis not in axes)
+    return _insert(x.builder, vocabulary.DOT, [x, y], x.dtype, shape, space=space, axes=tuple(axes))
+
+
+@WIDENING.on("matmul")
+def multiply_parts(b: Builder, op: Op) -> Tensor | None:
+    if not op.result.type.dtype.is_complex:
+        return None
+    (p, q), (r, s) = ((core.real(x), core.imag(x)) for x in b.operands(op))
+
+    def product(x: Tensor, y: Tensor) -> Tensor:
+        return b.emit("matmul", x, y, **op.attrs)
+
+    return core.make_complex(product(p, r) - product(q, s), product(p, s) + product(q, r))
+
+
 @REMAINDER.on("matmul")
 def sum_products(b: Builder, op: Op) -> Tensor:
     def swapped(matrix: Tensor, swap: bool) -> Tensor:
@@ -121,7 +140,7 @@ def sum_products(b: Builder, op: Op) -> Tensor:
 
     x, y = b.operands(op)
     x, y = swapped(x, op.attrs["transpose_x"]), swapped(y, op.attrs["transpose_y"])
-    return core.reduce(b.emit("mul", core.expand_dims(x, -1), core.expand_dims(y, -3)), "sum", [-2])
+    return _dot(core.expand_dims(x, -1), core.expand_dims(y, -3), [x.rank - 1])
 
 
 @REMAINDER.on("conv")
@@ -132,8 +151,18 @@ def sum_over_windows(b: Builder, op: Op) -> Tensor:
     steps = {name: op.attrs[name] for name in ("strides", "dilations")}
     seen = _insert(b, vocabulary.WINDOWS, [x], x.dtype, (*shape[:-1], *window, x.shape[-1]), **steps)
     seen = core.move_axis(b.emit("reshape", seen, shape=(*seen.shape[:-1], groups, depth, 1)), -3, -2)
-    products = b.emit("mul", seen, b.emit("reshape", kernel, shape=(*window, depth, groups, outputs // groups)))
-    return b.emit("reshape", core.reduce(products, "sum", range(len(shape) - 1, products.rank - 2)), shape=shape)
+    kernel = b.emit("reshape", kernel, shape=(*window, depth, groups, outputs // groups))
+    return b.emit("reshape", _dot(seen, kernel, range(len(shape) - 1, seen.rank - 2)), shape=shape)
+
+
+@REMAINDER.on("softmax", "log_softmax")
+def expand_softmax(b: Builder, op: Op) -> Tensor:
+    """As core does, with an exponential that need not handle overflow, and one division for each row."""
+    (x,) = b.operands(op)
+    shifted = x - core.reduce(x, "max", [-1], keepdims=True)
+    weights = _insert(b, vocabulary.QUICK_EXP, [shifted], F32, shifted.shape)
+    total = core.reduce(weights, "sum", [-1], keepdims=True)
+    return weights * (1 / total) if op.kind == "softmax" else shifted - core.log(total)
 
 
 def _sort_keys(x: Tensor) -> Tensor:

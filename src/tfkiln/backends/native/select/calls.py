@@ -93,13 +93,10 @@ _SOURCES = {
     "kiln_dense": ("dense", "panel", "weights"),
     "kiln_integer_dense": ("integer", "dense", "panel", "weights"),
     "kiln_integer_winograd": ("winograd", "integer", "dense", "panel", "weights"),
-    "kiln_layer_norm": ("rows",),
     "kiln_matmul": ("matmul", "panel", "rows"),
-    "kiln_mean_of_rows": ("rows",),
     "kiln_round": ("integer", "dense", "panel", "weights"),
     "kiln_separable": ("separable", "dense", "panel", "weights"),
     "kiln_slide": ("sliding", "panel"),
-    "kiln_softmax": ("rows",),
     "kiln_winograd": ("winograd", "dense", "panel", "weights"),
 }
 

@@ -3,7 +3,6 @@
 from tfkiln.backends.native.select.attention import select_attention, select_matmul
 from tfkiln.backends.native.select.convolutions import select_layers, select_pool
 from tfkiln.backends.native.select.plan import Plan
-from tfkiln.backends.native.select.rows import select_layer_norm, select_mean, select_softmax
 from tfkiln.backends.native.select.varying_layers import select_varying_convolution
 from tfkiln.ir import Function
 
@@ -12,9 +11,6 @@ _ONE_BY_ONE = {
     "core.conv": select_varying_convolution,
     "core.matmul": select_matmul,
     "core.max_pool": select_pool,
-    "core.mean": select_mean,
-    "core.normalize": select_layer_norm,
-    "core.softmax": select_softmax,
 }
 
 

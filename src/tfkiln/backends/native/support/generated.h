@@ -1,22 +1,15 @@
-/* What generated code uses besides kernels. It is included last, because it changes how the code after it is compiled. */
+/* What generated code uses besides kernels. It is included last, because it changes how the code after it is compiled.
+ */
 #ifndef KILN_GENERATED_H
 #define KILN_GENERATED_H
 
 #include "context.h"
 #include "elements.h"
-#include "lanes.h"
+#include "float_math.h"
+#include "nests.h"
 #include "sizes.h"
 
 #define KILN_LOOP static __attribute__((noinline)) void
-
-/* As kiln_split, without the detour for small work. */
-KILN_INLINE void kiln_loop(const kiln_thread *thread, kiln_range_task *loop, const kiln_argument *arguments,
-                           int64_t count, double cycles_each) {
-    if (kiln_threads_for(thread, (double)count * cycles_each) > 1)
-        kiln_split(thread, loop, arguments, count, cycles_each);
-    else if (count > 0)
-        loop(thread, arguments, 0, count);
-}
 
 /* Each op of a model rounds its own result, as in TensorFlow: a floor or a comparison may come next. */
 #ifdef __clang__

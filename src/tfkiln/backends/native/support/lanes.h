@@ -1,94 +1,197 @@
-/* Vectors in generated loops. `count` is how many elements are left, which may be more than a vector holds. Floats and
- * 32-bit integers move alike, and a bool is a lane of 0 or -1. */
+/* Vectors of any element type, for generated loops.
+ *
+ * All the vectors of one loop have the same number of lanes, VLANES: as many of its widest elements as fill a register.
+ * KILN_VECTORS declares their types for a block. At file scope, they are declared for elements of up to four bytes.
+ *
+ * A bool is a lane of 0 or -1 in a `vmask`, and a 16-bit float is its bits. `count` is how many elements are left,
+ * which is at least one and may be more than a vector holds.
+ */
 #ifndef KILN_LANES_H
 #define KILN_LANES_H
 
-#include "vector_math.h"
+#include "vector.h"
 
-#define KILN_EACH_LANE for (int lane = 0; lane < KILN_LANES; lane++)
+#define KILN_VECTOR(name, type) typedef type name __attribute__((vector_size(sizeof(type) * VLANES), unused))
 
-typedef int8_t vbytes __attribute__((vector_size(KILN_LANES), aligned(1), may_alias));
-typedef int32_t kiln_word __attribute__((may_alias));
+/* `widest` is the signed integer type as wide as the widest element. */
+#define KILN_VECTORS(widest)                                                                                           \
+    enum { VLANES = sizeof(vfloat) / sizeof(widest) };                                                                 \
+    KILN_VECTOR(vmask, widest);                                                                                        \
+    KILN_VECTOR(vint8, int8_t);                                                                                        \
+    KILN_VECTOR(vint16, int16_t);                                                                                      \
+    KILN_VECTOR(vint32, int32_t);                                                                                      \
+    KILN_VECTOR(vint64, int64_t);                                                                                      \
+    KILN_VECTOR(vuint8, uint8_t);                                                                                      \
+    KILN_VECTOR(vuint16, uint16_t);                                                                                    \
+    KILN_VECTOR(vuint32, uint32_t);                                                                                    \
+    KILN_VECTOR(vuint64, uint64_t);                                                                                    \
+    KILN_VECTOR(vfloat32, float);                                                                                      \
+    KILN_VECTOR(vfloat64, double)
 
-KILN_INLINE vint vsplat_int(int32_t x) { return x + (vint){0}; }
-KILN_INLINE vint vselect_int(vint mask, vint yes, vint no) { return (mask & yes) | (~mask & no); }
+KILN_VECTORS(int32_t);
 
-KILN_INLINE vint vcount_from(int64_t first, int64_t step) {
-    return (vint)((uint32_t)first + (vbits)vlane_numbers() * (uint32_t)step);
-}
+#define KILN_EACH_LANE for (int lane = 0; lane < VLANES; lane++)
+#define VELEMENT(type) __typeof__(((type){0})[0])
+#define VLANES_OF(type) (int)(sizeof(type) / sizeof(VELEMENT(type)))
 
-KILN_INLINE vfloat vget(const void *from, int64_t stride, int64_t count) {
-    const kiln_word *words = from;
-    if (__builtin_expect(stride == 1 && count >= KILN_LANES, true)) return vload(from);
-    if (stride == 0) return (vfloat)vsplat_int(*words);
-    if (stride == 1) return vload_first(from, count, 0);
-    vint x = {0};
-    const int64_t last = count - 1;
-    KILN_UNROLL
-    KILN_EACH_LANE x[lane] = words[(lane < last ? lane : last) * stride];
-    return (vfloat)x;
-}
+/* The vector whose lane number `lane` is `element`. Compilers find the instruction for this, if there is one. */
+#define VBUILD(type, element)                                                                                          \
+    ({                                                                                                                 \
+        type built = {0};                                                                                              \
+        KILN_UNROLL                                                                                                    \
+        for (int lane = 0; lane < VLANES_OF(type); lane++)                                                             \
+            built[lane] = (element);                                                                                   \
+        built;                                                                                                         \
+    })
 
-KILN_INLINE void vput(void *to, int64_t stride, int64_t count, vfloat x) {
-    if (__builtin_expect(stride == 1 && count >= KILN_LANES, true))
-        vstore(to, x);
-    else if (stride == 1)
-        vstore_first(to, x, count);
-    else
-        for (int64_t lane = 0; lane < KILN_LANES && lane < count; lane++)
-            ((kiln_word *)to)[lane * stride] = ((vint)x)[lane];
-}
+#define VSPLAT(type, x) ((VELEMENT(type))(x) - (type){0}) /* Adding zero would lose the sign of -0. */
 
-KILN_INLINE vint vget_bools(const bool *from, int64_t stride, int64_t count) {
-    if (stride == 1 && count >= KILN_LANES) return __builtin_convertvector(*(const vbytes *)from, vint) != 0;
-    if (stride == 0) return vsplat_int(-*from);
-    vint x = {0};
-    for (int64_t lane = 0; lane < KILN_LANES && lane < count; lane++)
-        x[lane] = -from[lane * stride];
-    return x;
-}
+#define KILN_EIGHT_FROM(n) n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7
+#define KILN_32_FROM(n) KILN_EIGHT_FROM(n), KILN_EIGHT_FROM(n + 8), KILN_EIGHT_FROM(n + 16), KILN_EIGHT_FROM(n + 24)
 
-KILN_INLINE void vput_bools(bool *to, int64_t stride, int64_t count, vint x) {
-    if (stride == 1 && count >= KILN_LANES)
-        *(vbytes *)to = __builtin_convertvector(-x, vbytes);
-    else
-        for (int64_t lane = 0; lane < KILN_LANES && lane < count; lane++)
-            to[lane * stride] = x[lane];
-}
+#define VLANE_NUMBERS(type)                                                                                            \
+    ({                                                                                                                 \
+        static const VELEMENT(type) numbers[] = {KILN_32_FROM(0), KILN_32_FROM(32)};                                   \
+        type numbered;                                                                                                 \
+        memcpy(&numbered, numbers, sizeof numbered);                                                                   \
+        numbered;                                                                                                      \
+    })
 
-KILN_INLINE vfloat vsqrt(vfloat x) {
-#if KILN_AVX512
-    __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
-    return x;
-#elif KILN_AVX
-    return __builtin_ia32_sqrtps256(x);
-#elif KILN_NEON
-    return vsqrtq_f32(x);
+#define VFIRST_LANES(count) ((vmask)(VLANE_NUMBERS(vmask) < VSPLAT(vmask, kiln_least(count, VLANES))))
+
+/* `mask` has lanes as wide as those of `yes` and `no`. */
+#define VSELECT(type, mask, yes, no)                                                                                   \
+    ({                                                                                                                 \
+        const __auto_type chosen = (mask);                                                                             \
+        (type)((chosen & (__typeof__(chosen))(yes)) | (~chosen & (__typeof__(chosen))(no)));                           \
+    })
+
+/* Conversions as by a cast in C. GCC widens in one instruction only when it is asked lane by lane. */
+#define VCONVERT(type, x) __builtin_convertvector(x, type)
+#define VWIDEN(type, x)                                                                                                \
+    ({                                                                                                                 \
+        const __auto_type narrow = (x);                                                                                \
+        VBUILD(type, narrow[lane]);                                                                                    \
+    })
+
+/* Lane number `lane` is lane number `from` of `a` followed by `b`. `from` is an expression in `lane` and constants. */
+#ifdef __clang__
+#define VSHUFFLE(a, b, from)                                                                                           \
+    VBUILD(__typeof__(+a), ((from) < VLANES_OF(__typeof__(a)) ? a : b)[(from) % VLANES_OF(__typeof__(a))])
 #else
-    KILN_EACH_LANE x[lane] = __builtin_sqrtf(x[lane]);
-    return x;
+#define VSHUFFLE(a, b, from)                                                                                           \
+    ({                                                                                                                 \
+        typedef __typeof__((a < a)[0]) place;                                                                          \
+        typedef place places __attribute__((vector_size(sizeof a)));                                                   \
+        const places lane = VLANE_NUMBERS(places);                                                                     \
+        __builtin_shuffle(a, b, from);                                                                                 \
+    })
+#endif
+
+#define VLOAD(type, from)                                                                                              \
+    ({                                                                                                                 \
+        type loaded;                                                                                                   \
+        memcpy(&loaded, from, sizeof loaded);                                                                          \
+        loaded;                                                                                                        \
+    })
+
+/* Whether a part of such a vector can move as a part of a vector of floats, for which targets have instructions. */
+#define VMOVES_AS_FLOATS(type) (sizeof(type) == sizeof(vfloat) && sizeof(VELEMENT(type)) >= sizeof(float))
+#define VFLOATS_IN(type, count) ((count) * (ptrdiff_t)(sizeof(VELEMENT(type)) / sizeof(float)))
+
+/* Elements that lie side by side. Lanes past `count` are zero. */
+#define VGET(type, from, count)                                                                                        \
+    ({                                                                                                                 \
+        type got = {0};                                                                                                \
+        if (__builtin_expect((count) >= VLANES, true))                                                                 \
+            memcpy(&got, from, sizeof got);                                                                            \
+        else if (VMOVES_AS_FLOATS(type))                                                                               \
+            memcpy(&got, &(vfloat[]){vload_first((const void *)(from), VFLOATS_IN(type, count), 0)},                   \
+                   kiln_least(sizeof got, sizeof(vfloat)));                                                            \
+        else if (__builtin_constant_p(count))                                                                          \
+            got = VBUILD(type, lane < (count) ? (from)[lane] : 0);                                                     \
+        else                                                                                                           \
+            memcpy(&got, from, (count) * sizeof *(from));                                                              \
+        got;                                                                                                           \
+    })
+
+#define VPUT(to, count, x)                                                                                             \
+    do {                                                                                                               \
+        const __auto_type put = (x);                                                                                   \
+        if (__builtin_expect((count) >= VLANES, true))                                                                 \
+            memcpy(to, &put, sizeof put);                                                                              \
+        else if (VMOVES_AS_FLOATS(__typeof__(put)))                                                                    \
+            vstore_first((void *)(to), kiln_as_floats(&put, sizeof put), VFLOATS_IN(__typeof__(put), count));          \
+        else                                                                                                           \
+            memcpy(to, &(__typeof__(put)[]){put}, (count) * sizeof *(to));                                             \
+    } while (0)
+
+KILN_INLINE vfloat kiln_as_floats(const void *vector, size_t bytes) {
+    vfloat floats = {0};
+    memcpy(&floats, vector, kiln_least(bytes, sizeof floats));
+    return floats;
+}
+
+/* The lane to read for `lane`, so that lanes past `count` repeat the last element. */
+#define VLANE_WITHIN(count) (lane < (count) ? lane : (count) - 1)
+
+/* Elements that are `stride` apart. Reversed and interleaved ones take a shuffle, and any others a load each. */
+#define VGET_STRIDED(type, from, stride, count)                                                                        \
+    ({                                                                                                                 \
+        type spaced;                                                                                                   \
+        if ((stride) == 1) {                                                                                           \
+            spaced = VGET(type, from, count);                                                                          \
+        } else if ((stride) == 0) {                                                                                    \
+            spaced = VSPLAT(type, *(from));                                                                            \
+        } else if (__builtin_constant_p(stride) && (stride) == -1 && (count) >= VLANES) {                              \
+            const type backwards = VLOAD(type, (from) - (VLANES - 1));                                                 \
+            spaced = VSHUFFLE(backwards, backwards, VLANES - 1 - lane);                                                \
+        } else if (__builtin_constant_p(stride) && (stride) == 2 && (count) >= VLANES) {                               \
+            const type low = VLOAD(type, from), high = VLOAD(type, (from) + (VLANES - 1));                             \
+            spaced = VSHUFFLE(low, high, 2 * lane + lane / (VLANES / 2));                                              \
+        } else {                                                                                                       \
+            spaced = VBUILD(type, (from)[VLANE_WITHIN(count) * (stride)]);                                             \
+        }                                                                                                              \
+        spaced;                                                                                                        \
+    })
+
+#define VPUT_STRIDED(to, stride, count, x)                                                                             \
+    do {                                                                                                               \
+        const __auto_type spread = (x);                                                                                \
+        if ((stride) == 1) {                                                                                           \
+            VPUT(to, count, spread);                                                                                   \
+        } else {                                                                                                       \
+            KILN_UNROLL                                                                                                \
+            KILN_EACH_LANE if (lane < (count))(to)[lane * (stride)] = spread[lane];                                    \
+        }                                                                                                              \
+    } while (0)
+
+/* A loop with 8-byte elements has half a register of 4-byte ones. These pass them to and from a function on whole ones.
+ */
+#define VDOUBLED(type, x)                                                                                              \
+    ({                                                                                                                 \
+        const __auto_type half = (x);                                                                                  \
+        VBUILD(type, half[lane % (KILN_LANES / 2)]);                                                                   \
+    })
+
+#define VLOW_HALF(type, x)                                                                                             \
+    ({                                                                                                                 \
+        const __auto_type whole = (x);                                                                                 \
+        VBUILD(type, whole[lane]);                                                                                     \
+    })
+
+KILN_INLINE bool vany(vint mask) {
+#if KILN_AVX512
+    return __builtin_ia32_cvtd2mask512(mask);
+#elif KILN_AVX
+    return __builtin_ia32_movmskps256((vfloat)mask);
+#elif KILN_NEON
+    return vmaxvq_u32((vbits)mask);
+#else
+    int32_t any = 0;
+    KILN_EACH_LANE any |= mask[lane];
+    return any;
 #endif
 }
-
-/* To the nearest whole number, and to the even one of two. Floats of 2^23 and more have no fraction. */
-KILN_INLINE vfloat vround(vfloat x) { return vselect(vabs(x) < 0x1p23f, vcopysign(vabs(x) + 0x1p23f - 0x1p23f, x), x); }
-KILN_INLINE vfloat vfloor(vfloat x) { return vselect(vround(x) > x, vround(x) - 1.0f, vround(x)); }
-
-/* A sum that loses nothing however long it gets: `lost` is what rounding has dropped from `sum`. Terms are gathered
- * plainly in `recent`, a few at a time, which keeps the correction out of the inner loop. */
-typedef struct {
-    vfloat sum, lost, recent;
-    int terms;
-} vtotal;
-
-KILN_INLINE vtotal vtotal_add(vtotal total, vfloat x) {
-    total.recent += x;
-    if (__builtin_expect(++total.terms < 32, true)) return total;
-    const vfloat term = total.recent + total.lost, sum = total.sum + term, lost = term - (sum - total.sum);
-    return (vtotal){sum, vselect(vabs(lost) < __builtin_inff(), lost, (vfloat){0}), {0}, 0};
-}
-
-KILN_INLINE vfloat vtotal_value(vtotal total) { return total.sum + (total.recent + total.lost); }
-KILN_INLINE float vmin_lanes(vfloat x) { return -vmax_lanes(-x); }
 
 #endif
