@@ -5,7 +5,16 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+/* Compilers expect these four even without a C library, and their own run-time libraries mostly have them. */
+#ifdef KILN_FREESTANDING
+#define memcpy __builtin_memcpy
+#define memmove __builtin_memmove
+#define memset __builtin_memset
+#define memcmp __builtin_memcmp
+#else
 #include <string.h>
+#endif
 
 #if !defined(__GNUC__) && !defined(__clang__)
 #error "this code needs GCC or Clang, for their vector extensions"
@@ -57,7 +66,7 @@ KILN_INLINE ptrdiff_t kiln_round_up(ptrdiff_t count, ptrdiff_t size) { return ki
 
 /* One of `parts` consecutive shares of [0, count), whose sizes differ by at most 1. */
 KILN_INLINE kiln_range kiln_share(ptrdiff_t count, ptrdiff_t parts, ptrdiff_t part) {
-    return (kiln_range){count * part / parts, count * (part + 1) / parts};
+    return (kiln_range){(int64_t)count * part / parts, (int64_t)count * (part + 1) / parts};
 }
 
 #endif

@@ -11,7 +11,15 @@
 
 #include "common.h"
 
+#if defined(KILN_FREESTANDING) || defined(__wasi__)
+#define KILN_SINGLE_THREADED
+#endif
+
+#ifdef KILN_SINGLE_THREADED
+enum { KILN_MAX_THREADS = 1 };
+#else
 enum { KILN_MAX_THREADS = 64 };
+#endif
 
 typedef struct kiln_workers kiln_workers;
 
@@ -78,7 +86,7 @@ KILN_API void kiln_split(const kiln_thread *thread, kiln_range_task *task, const
 /* How many threads pay for work that takes one thread about `cycles`. */
 KILN_INLINE int kiln_threads_for(const kiln_thread *thread, double cycles) {
     const double least_share = 3000; /* Handing work over and collecting its results costs about half of this. */
-    if (!thread->pool || cycles < 2 * least_share) return 1;
+    if (KILN_MAX_THREADS == 1 || !thread->pool || cycles < 2 * least_share) return 1;
     return cycles < thread->pool->threads * least_share ? (int)(cycles / least_share) : thread->pool->threads;
 }
 

@@ -4,9 +4,11 @@
 
 #include "context.h"
 
+#ifndef KILN_FREESTANDING
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#endif
 
 #include "port.h"
 #include "sizes.h"
@@ -163,6 +165,18 @@ KILN_API kiln_status kiln_poll(kiln_context *context) {
     return kiln_fail(context, KILN_CANCELLED, "the call was cancelled", 0, NULL);
 }
 
+#ifdef KILN_FREESTANDING
+/* There is no printf, so each {} stays as it is. */
+KILN_API kiln_status kiln_fail(kiln_context *context, kiln_status status, const char *message, int count,
+                               const kiln_shown *shown) {
+    (void)count, (void)shown;
+    char *to = context->message;
+    while (*message && to < context->message + KILN_MESSAGE_BYTES - 1)
+        *to++ = *message++;
+    *to = '\0';
+    return status;
+}
+#else
 static __attribute__((format(printf, 2, 3))) void say(kiln_context *context, const char *format, ...) {
     const size_t length = strlen(context->message);
     va_list arguments;
@@ -209,6 +223,7 @@ KILN_API kiln_status kiln_fail(kiln_context *context, kiln_status status, const 
     kiln_unlock(&context->lock);
     return status;
 }
+#endif
 
 static void run_strand(const kiln_thread *thread, const void *job, ptrdiff_t index) {
     kiln_strand *strand = (kiln_strand *)job + index;
