@@ -174,6 +174,7 @@ def test_memory_comes_back_after_large_calls(large_calls, small_calls, callers):
         lambda x: core.cumulative(x, "sum", 1),
         lambda x: core.transpose(x, [0, 2, 1]) + 1,
         lambda x: core.reduce(x, "sum", [2]),
+        lambda x: core.reduce(core.transpose(x, [0, 2, 1]), "max", [0, 1, 2]),
         lambda x: core.matmul(x, core.transpose(x, [0, 2, 1])),
     ],
 )

@@ -1,5 +1,6 @@
 """This machine's CPU: what schedules need to know of it, and what tells it from others that share a cache folder."""
 
+import os
 import platform
 from contextlib import suppress
 from functools import cache
@@ -35,3 +36,7 @@ def processor_identity() -> str:
     lines = described.read_text().partition("\n\n")[0].splitlines() if described.exists() else []
     named = [line for line in lines if line.startswith(("model", "flags", "Features", "CPU part"))]
     return " ".join([platform.machine(), *_features(), *named])
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

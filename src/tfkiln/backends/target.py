@@ -118,6 +118,9 @@ class Backend(Target):
     def compile(self, function: Function, host: HostKernels) -> Executable:
         """Takes `function`, which is optimised core, over."""
 
+    def expect(self, module: Module) -> None:
+        """Says that this imported module is on its way, so that work which does not depend on its passes can begin."""
+
     def image_version(self) -> str | None:
         """Names all that an image depends on besides its model. None if this back end makes no images."""
         return None

@@ -74,19 +74,19 @@ def _load_code(code: bytes) -> ctypes.CDLL:
         ) from error
 
 
-def _bridge() -> ctypes.CDLL:
+def load_bridge() -> ctypes.CDLL:
     with _bridge_lock:  # A second copy would be unloaded while its functions were in use.
-        return _load_bridge()
+        return _bridge()
 
 
 @cache
-def _load_bridge() -> ctypes.CDLL:
+def _bridge() -> ctypes.CDLL:
     return _load_code(Toolchain().shared_library('#include "bridge.c"\n', ["context.c", "threads.c"]))
 
 
 def load(program: Program, threads: int | None = None, seconds: Array | None = None) -> Executable:
     """A built-in function from arrays to a tuple of new arrays. It releases the GIL, and calls may overlap."""
-    library, bridge, tensors = _load_code(program.code), _bridge(), [*program.inputs, *program.outputs]
+    library, bridge, tensors = _load_code(program.code), load_bridge(), [*program.inputs, *program.outputs]
     constants = [make_dense(constant) for constant in program.constants]
     dtypes = [dtype_named(name).numpy for name, _ in tensors]
     least_rows, batched = program.parts or (0, [])

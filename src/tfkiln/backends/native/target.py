@@ -49,6 +49,11 @@ class Native(Backend):
 
         return Toolchain().identity if self.is_installed() else None
 
+    def expect(self, module: Module) -> None:
+        from tfkiln.backends.native.head_start import start_compiling_for
+
+        start_compiling_for(module)
+
     def load(self, image: Image) -> Call | None:
         from tfkiln.backends.native.executable import Program, load
 

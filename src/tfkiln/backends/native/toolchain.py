@@ -6,10 +6,11 @@ Objects and libraries are handled as bytes, so nothing that happens to the cache
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tfkiln.backends.native.compilers import (
     HOST_FLAG,
@@ -21,8 +22,12 @@ from tfkiln.backends.native.compilers import (
     installed_compilers,
 )
 from tfkiln.backends.native.sources import included_files, includes_in, shipped_files, unused_forms
-from tfkiln.backends.processor import processor_identity
+from tfkiln.backends.processor import processor_identity, usable_cpus
 from tfkiln.cache_folders import CacheFolder
+from tfkiln.locks import forks_held_off
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
 
 CACHE = CacheFolder("native-2", capacity=1 << 30)
 
@@ -34,7 +39,10 @@ typedef int ints __attribute__((vector_size(16)));
 ints rounded(floats x) { return __builtin_convertvector(x, ints); }
 """
 
-_shipped_objects: dict[str, bytes] = {}
+_shipped_objects: dict[str, "Future[bytes]"] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shipped_objects.clear)  # The threads that would finish them stay behind.
 
 
 def find_compiler() -> Compiler | None:
@@ -73,25 +81,31 @@ class Toolchain:
         _cached(digest(self._machine, _PROBE), lambda: self._link({"probe.c": _PROBE.encode()}))
 
     def shared_library(self, text: str, sources: Iterable[str]) -> bytes:
-        """From a translation unit, and the shipped files that it needs."""
+        """From a generated translation unit, and the shipped files that it needs."""
         names = sorted(sources)
         return _cached(digest(self.identity, text, *names), partial(self._build_library, text, names))
 
-    def _build_library(self, text: str, names: Sequence[str]) -> bytes:
-        from concurrent.futures import ThreadPoolExecutor
+    def start_compiling(self, sources: Iterable[str], then: Callable[[], object]) -> None:
+        """Has other threads compile shipped files, in their plainest forms, for libraries that are yet to be built."""
+        with _jobs(wait=False) as jobs:
+            for name in sources:
+                self._shipped_object(jobs, name, generated="")
+            jobs.submit(then)
 
-        files = included_files(includes_in(text)) | {"model.c": text}
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = {"model.o": pool.submit(self._compile, "model.c", files, unused_forms(includes_in(text), text))}
-            objects |= {f"{name}.o": pool.submit(self._shipped_object, name, text) for name in names}
+    def _build_library(self, text: str, names: Sequence[str]) -> bytes:
+        files, macros = included_files(includes_in(text)) | {"model.c": text}, unused_forms(includes_in(text), text)
+        with _jobs(wait=True) as jobs:
+            objects = {"model.o": jobs.submit(self._compile, "model.c", files, macros)}
+            objects |= {f"{name}.o": self._shipped_object(jobs, name, text) for name in names}
             return self._link({name: future.result() for name, future in objects.items()})
 
-    def _shipped_object(self, name: str, generated: str) -> bytes:
+    def _shipped_object(self, jobs: "Executor", name: str, generated: str) -> "Future[bytes]":
         files, macros = included_files([name]), unused_forms([name], generated)
         key = digest(self._machine, name, *files.values(), *macros)
-        if key not in _shipped_objects:
-            _shipped_objects[key] = _cached(key, partial(self._compile, name, files, macros))
-        return _shipped_objects[key]
+        future = _shipped_objects.get(key)
+        if future is None or (future.done() and future.exception()):
+            future = _shipped_objects[key] = jobs.submit(_cached, key, partial(self._compile, name, files, macros))
+        return future
 
     def _compile(self, name: str, files: Mapping[str, str], macros: Sequence[str]) -> bytes:
         given = {file: text.encode() for file, text in files.items()}
@@ -101,6 +115,7 @@ class Toolchain:
         lookup = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
         return self._run(files, ["-shared", *lookup, *files, "-pthread", "-lm"])
 
+    @forks_held_off()
     def _run(self, files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:
         try:
             with build_folder() as folder:
@@ -110,6 +125,17 @@ class Toolchain:
                 return (folder / "built").read_bytes()
         except OSError as error:
             raise BuildError(f"cannot build the generated C: {error}. Check CC, and the space in TMPDIR.") from error
+
+
+@contextmanager
+def _jobs(wait: bool) -> Iterator["Executor"]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    jobs = ThreadPoolExecutor(usable_cpus(), "tfkiln-cc")
+    try:
+        yield jobs
+    finally:
+        jobs.shutdown(wait)
 
 
 def _cached(key: str, build: Callable[[], bytes]) -> bytes:

@@ -1,7 +1,6 @@
 """Builds a library's folder as its Makefile does, since this machine may have no `make`."""
 
 import logging
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from tfkiln.backends.native.compilers import NO_COMPILER, PORTABLE_FLAGS, Compiler, installed_compilers, zig_compiler
 from tfkiln.backends.native.export.levels import Level
 from tfkiln.backends.native.toolchain import working_compiler
+from tfkiln.backends.processor import usable_cpus
 from tfkiln.errors import import_extra
 
 
@@ -37,7 +37,7 @@ def build_libraries(folder: Path, name: str, compiler: Compiler, levels: Sequenc
     def compile_object(target: str) -> None:
         compiler.run([*PORTABLE_FLAGS, "-c", *objects[target], "-o", target], folder)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cpus()) as pool:
         list(pool.map(compile_object, objects))
     static, shared = library_files(name)
     compiler.archive(static, list(objects), folder)
