@@ -123,22 +123,3 @@ def _locked(folder: Path) -> Iterator[bool]:
         yield is_ours
     finally:
         os.close(descriptor)
-
-
-def cache_folder(name: str) -> Path:
-    """A disposable folder, which `TFKILN_CACHE` moves. `name` carries the cache's version."""
-    import platformdirs
-
-    folder = Path(os.environ.get("TFKILN_CACHE") or platformdirs.user_cache_dir("tfkiln")) / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def evict(folder: Path, capacity: int) -> None:
-    """Delete the entries that were used longest ago, until the rest fit in `capacity` bytes. Drafts are left alone."""
-    entries = sorted(((path.stat(), path) for path in folder.glob("[!.]*")), key=lambda entry: -entry[0].st_mtime)
-    total = 0
-    for status, path in entries:
-        total += status.st_size
-        if total > capacity:
-            path.unlink(missing_ok=True)
