@@ -134,6 +134,7 @@ def load(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeSpec] | None = None,
+    weights: str | Path | None = None,
 ) -> Model:
     """Read a SavedModel, a GraphDef, MLIR text or a `.tflite` file."""
     program = Program(Source.open(Path(path), Selection(signature, tags, inputs, outputs, dict(shapes or {}))))

@@ -28,6 +28,8 @@ class Selection:
     inputs: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
     shapes: Mapping[str, ShapeSpec] = field(default_factory=dict)
+    weights: Path | None = None
+    """Absolute. It replaces the weights of a Keras model."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Source:
     def open(cls, path: Path, selection: Selection) -> Self:
         main_file = locate(path).absolute()
         files = [file for file in (main_file, *companions(main_file)) if file.is_file()]
+        files += [selection.weights] if selection.weights and selection.weights not in files else []
         try:
             stamps = list(map(_stamp, files))
             return cls(path.absolute(), main_file, selection, {file: _content(file) for file in files}, stamps)
@@ -75,25 +78,28 @@ class Source:
     def read(self, with_gradients: bool = False) -> Module:
         """`with_gradients` also imports the model's custom gradients, which only differentiation wants."""
         if self._is_in_place():
-            return self._import(self.main_file, with_gradients)
+            return self._import(Path(self.main_file.anchor), with_gradients)
         with tempfile.TemporaryDirectory() as folder:
             for file, content in self.contents.items():
                 copy = Path(folder, *file.parts[1:])
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(_checked(content))
-            return self._import(Path(folder, *self.main_file.parts[1:]), with_gradients)
+            return self._import(Path(folder), with_gradients)
 
     def _is_in_place(self) -> bool:
         return all(file.exists() for file in self.contents) and list(map(_stamp, self.contents)) == self.stamps
 
-    def _import(self, file: Path, with_gradients: bool) -> Module:
-        chosen = self.selection
+    def _import(self, root: Path, with_gradients: bool) -> Module:
+        """The files lie under `root` as they once did under the root of the file system."""
+        chosen, file = self.selection, root.joinpath(*self.main_file.parts[1:])
         module = import_model(
             file,
             signature=chosen.signature,
             tags=chosen.tags,
             inputs=chosen.inputs,
             outputs=chosen.outputs,
+            shapes=chosen.shapes,
+            weights=chosen.weights and root.joinpath(*chosen.weights.parts[1:]),
             with_gradients=with_gradients,
         )
         if file.suffix.lower() == ".mlir":

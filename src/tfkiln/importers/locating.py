@@ -1,37 +1,47 @@
 """From the path that a user gives to the file that holds the model."""
 
 import re
-import shlex
 from pathlib import Path
 
 from tfkiln.errors import Error, did_you_mean
+from tfkiln.importers.identifying import format_of, is_keras_architecture
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_MODEL_SUFFIXES = (".pb", ".pbtxt", ".meta", ".mlir", ".tflite", ".stablehlo", ".keras", ".h5")
+KERAS_CONFIG, KERAS_METADATA, KERAS_WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+_MODEL_SUFFIXES = (".pb", ".pbtxt", ".meta", ".mlir", ".tflite", ".stablehlo", ".keras", ".h5", ".hdf5")
+_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+_FOREIGN_SUFFIXES = (".onnx", ".json", ".pt", ".pth", ".bin", ".safetensors", ".gguf")
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_EXPORT_KERAS = "import sys, keras; keras.saving.load_model(sys.argv[1], compile=False).export('exported')"
 _CHECKPOINT_PART = re.compile(r"\.(index|data-\d+-of-\d+)$")
 
 
 def locate(path: Path) -> Path:
     """The model's main file, given it, its folder, a folder of numbered versions, an archive or a checkpoint."""
     try:
-        found = _find(path)
+        return _find(path)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}.") from error
-    if found.suffix.lower() in (".keras", ".h5", ".hdf5"):
-        raise Error(
-            f"{found} is a Keras file, which holds layers and not a graph. Export it, and load the folder:\n"
-            f'  python -c "{_EXPORT_KERAS}" {shlex.quote(str(found))}'
-        )
-    return found
 
 
 def companions(file: Path) -> list[Path]:
     """The other files that a model is imported from, given its main one."""
     if file.suffix == ".meta":
         return sorted(path for path in file.parent.iterdir() if path.name.startswith(f"{file.stem}.") and path != file)
-    return sorted(file.parent.glob("variables/*")) if file.suffix.lower() not in (".mlir", ".tflite") else []
+    format = format_of(file)
+    if format == "keras" and file.suffix.lower() == ".json":
+        return [*weights_beside(file), file.with_name(KERAS_METADATA), *sorted(file.parent.glob("assets/**/*.txt"))]
+    return sorted(file.parent.glob("variables/*")) if format == "tensorflow" else []
+
+
+def weights_beside(architecture: Path) -> list[Path]:
+    """The files that may hold the weights for a Keras model's JSON: those named after it, or else all in its folder."""
+    found = sorted(path for path in architecture.parent.iterdir() if path.suffix.lower() in _HDF5_SUFFIXES)
+    stem = KERAS_WEIGHTS.partition(".")[0] if architecture.name == KERAS_CONFIG else architecture.stem
+    return [path for path in found if re.fullmatch(rf"{re.escape(stem)}([._-]weights)?", path.stem)] or found
+
+
+def architectures_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("[!.]*.json") if is_keras_architecture(path))
 
 
 def _find(path: Path) -> Path:
@@ -62,13 +72,18 @@ def _in_folder(folder: Path) -> Path:
     if versions := [entry for entry in saved if entry.name.isdecimal()]:
         return _in_folder(max(versions, key=lambda entry: int(entry.name)))
     models = saved or _latest_meta_graph(folder) or [e for e in entries if e.suffix.lower() in _MODEL_SUFFIXES]
+    if len(architectures := architectures_in(folder)) == 1 and set(models) <= set(weights_beside(architectures[0])):
+        models = architectures
     if len(models) > 1:
         raise Error(f"{folder} holds several models. Give the path of one: {', '.join(e.name for e in models[:10])}.")
     if models:
         return _find(models[0])
     if len(folders) == 1 and not folders[0].is_symlink():
         return _in_folder(folders[0])
-    raise Error(f"{folder} holds no model: there is no saved_model.pb in it, and no graph file.")
+    for entry in entries:
+        if entry.suffix.lower() in _FOREIGN_SUFFIXES:
+            format_of(entry)  # It says what the file is.
+    raise Error(f"{folder} holds no model: there is no saved_model.pb in it, and no graph or Keras file.")
 
 
 def _latest_meta_graph(folder: Path) -> list[Path]:

@@ -16,7 +16,7 @@ def name_sizes(module: Module, shapes: Mapping[str, ShapeSpec]) -> None:
     known = {name for signature in module.signatures.values() for name in signature.inputs}
     for name in shapes.keys() - known:
         raise Error(f"there is no input {name!r} to give a shape.{did_you_mean(name, known)} Inputs: {sorted(known)}.")
-    given = {name: _parse(name, spec) for name, spec in shapes.items()}
+    given = {name: parse_shape(name, spec) for name, spec in shapes.items()}
     for signature in module.signatures.values():
         taken = {str(dim) for shape in given.values() for dim in shape}
         for name, argument in zip(signature.inputs, module.functions[signature.function].arguments, strict=False):
@@ -26,7 +26,7 @@ def name_sizes(module: Module, shapes: Mapping[str, ShapeSpec]) -> None:
                 argument.type = TensorType(argument.type.dtype, tuple(named))
 
 
-def _parse(name: str, spec: ShapeSpec) -> Shape:
+def parse_shape(name: str, spec: ShapeSpec) -> Shape:
     words = [word.strip() for word in spec.strip("[]() ").split(",")] if isinstance(spec, str) else map(str, spec)
     return tuple(_parse_size(name, word) for word in words if word)
 

@@ -1,0 +1,1 @@
+from support.keras_files import keras  # noqa: F401
