@@ -16,10 +16,10 @@ $(VENV)/with-%: pyproject.toml | $(BIN)/uv
 	touch $@
 
 demo: $(VENV)/with-all
-	$(BIN)/tfkiln inspect examples/waves/model
+	$(BIN)/tfkiln inspect examples/waves/model.keras
 	$(BIN)/python examples/waves/classify.py
-	$(BIN)/tfkiln convert examples/waves/model -o build/waves.tflite
-	$(BIN)/tfkiln verify examples/waves/model build/waves.tflite
+	$(BIN)/tfkiln convert examples/waves/model.keras -o build/waves.tflite
+	$(BIN)/tfkiln verify examples/waves/model.keras build/waves.tflite
 
 test: $(VENV)/with-test
 	$(BIN)/pytest --quiet --numprocesses auto

@@ -15,7 +15,7 @@ waves = np.stack([wave(SHAPES[label], 48, generator) for label in labels])
 layers = keras.layers
 model = keras.Sequential(
     [
-        keras.Input([None, 1]),
+        keras.Input([None, 1], name="wave"),
         layers.LSTM(24, return_sequences=True),
         layers.GlobalAveragePooling1D(),
         layers.Dense(len(SHAPES), "softmax"),
@@ -24,6 +24,9 @@ model = keras.Sequential(
 model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy", metrics=["accuracy"])
 model.fit(waves, labels, batch_size=100, epochs=12, verbose=2)
 
+keras.Model(model.inputs[0], {"probabilities": model.outputs[0]}).save(Path(__file__).with_name("model.keras"))
+
+# The same model as a SavedModel.
 archive = keras.export.ExportArchive()
 archive.track(model)
 archive.add_endpoint(

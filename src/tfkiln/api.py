@@ -136,8 +136,10 @@ def load(
     shapes: Mapping[str, ShapeSpec] | None = None,
     weights: str | Path | None = None,
 ) -> Model:
-    """Read a SavedModel, a GraphDef, MLIR text or a `.tflite` file."""
-    program = Program(Source.open(Path(path), Selection(signature, tags, inputs, outputs, dict(shapes or {}))))
+    """Read a SavedModel, a Keras file, a GraphDef, MLIR text or a `.tflite` file. `weights` is for a Keras model."""
+    weights_file = Path(weights).absolute() if weights else None
+    selection = Selection(signature, tags, inputs, outputs, dict(shapes or {}), weights_file)
+    program = Program(Source.open(Path(path), selection))
     if not cache.knows(program):  # One that it knows was imported without fault before, and may not be needed.
         program.module()
     return Model(program)

@@ -178,7 +178,6 @@ def test_hdf5_that_is_cut_short(dense_h5):
         tfkiln.load(dense_h5)
 
 
-@pytest.mark.slow
 def test_hdf5_on_which_the_library_loops_for_ever(tmp_path):
     """The free space in its global heap claims a size of 0."""
     with h5py.File(path := tmp_path / "a.h5", "w") as file:

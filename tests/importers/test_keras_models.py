@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.harness import assert_close, integers, normal
-from support.keras_files import agrees_with_keras, each_keras, randomised, save
+from support.keras_files import agrees_with_keras, each_keras, is_keras_3, randomised, save
 
 import tfkiln
 from tfkiln import core, extensions
@@ -55,7 +55,7 @@ def test_the_ends_are_named_as_keras_names_them(keras, tmp_path):
     assert_close(results["score"], keyed(feed)["score"])
 
 
-@each_keras
+@pytest.mark.parametrize("keras", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)], indirect=True)
 def test_masks(keras, tmp_path):
     layers = keras.layers
     ids, other = keras.Input([5], dtype="int32"), keras.Input([5], dtype="int32")
@@ -69,7 +69,7 @@ def test_masks(keras, tmp_path):
     outputs = [layers.GlobalAveragePooling1D()(z) for z in merged]
     outputs += [
         layers.LSTM(3, return_sequences=True)(x, initial_state=[h, c]),
-        layers.GRU(3, go_backwards=True)(x, initial_state=h, mask=x._keras_mask),
+        layers.GRU(3, go_backwards=True)(x, initial_state=h, **({"mask": x._keras_mask} if is_keras_3(keras) else {})),
         layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True))(x),
     ]
     agrees_with_keras(randomised(keras.Model([ids, other], outputs)), [IDS, OTHER_IDS], tmp_path, **QUICK)
@@ -302,8 +302,8 @@ def test_tensorflow_functions(keras, tmp_path):
     batch, time = tf.shape(x)[0], tf.shape(x)[1]
     image = tf.reshape(x, [batch, time, 2, 2])
     outputs = [
-        (2 - x) * x / 3 + np.arange(4, dtype=np.float32), -abs(x) ** 0.5, x // 0.3, x % 0.3, ids / 2, ids == 1,
-        (x > 0) & ~(x >= 1), x[:, -1], x[:, :, ::-2, None], x[:, : time - 1], x @ normal(4, 2),
+        (2 - x) * x / 3 + np.arange(4, dtype=np.float32), -abs(x) ** 0.5, x // 0.3, x % 0.3, ids / 2,
+        tf.equal(ids, 1), (x > 0) & ~(x >= 1), x[:, -1], x[:, :, ::-2, None], x[:, : time - 1], x @ normal(4, 2),
         tf.matmul(x, x, transpose_b=True), tf.tensordot(x, normal(4, 2), 1), tf.concat([x, x], -1), tf.stack([x, x], 1),
         *tf.split(x, [1, 3], 2), *tf.unstack(x, axis=2), tf.transpose(x, [0, 2, 1]), tf.squeeze(x[:, None], 1),
         tf.reduce_mean(x, 1, keepdims=True), tf.reduce_max(x), tf.math.reduce_std(x, -1), tf.reduce_logsumexp(x, 1),

@@ -5,18 +5,19 @@ The output is a line of JSON, then the contents of the datasets that do not lie 
 
 import json
 import resource
+import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import h5py
 import numpy as np
 
-MOST_OBJECTS = 200_000
-MOST_SECONDS = 5
-"""Of processor time, for the smallest file. A larger one gets a second more for each 32 MiB that it may hold."""
+MOST_OBJECTS = 50_000
 
 _SPARE_MEMORY_BYTES = 1 << 30
+_SLOWEST_BYTES_A_SECOND = 1 << 24
 
 
 class _RefusedError(Exception):
@@ -24,8 +25,8 @@ class _RefusedError(Exception):
 
 
 class _Lister:
-    def __init__(self, file: h5py.File, most_bytes: int) -> None:
-        self.file, self.room = file, most_bytes
+    def __init__(self, file: h5py.File, most_bytes: int, starting: Callable[[int], None]) -> None:
+        self.file, self.room, self.starting = file, most_bytes, starting
         self.groups: dict[str, dict[str, Any]] = {"": _attributes(file)}
         self.datasets: dict[str, dict[str, Any]] = {}
         self.unpacked: list[bytes] = []
@@ -35,6 +36,7 @@ class _Lister:
         links: list[tuple[bytes, int]] = []
 
         def note(name: bytes, info: Any) -> bool:
+            self.starting(0)
             links.append((name, info.type))
             return len(links) > MOST_OBJECTS
 
@@ -43,6 +45,7 @@ class _Lister:
         for name, type in links:
             if type != h5py.h5l.TYPE_HARD:
                 raise _RefusedError(f"holds a link at {_text(name)!r}, which Keras never writes. Do not trust it.")
+            self.starting(0)
             member = self.file[name]
             if isinstance(member, h5py.Dataset):
                 self.datasets[_text(name)] = self._dataset(_text(name), member)
@@ -57,6 +60,7 @@ class _Lister:
         if self.room < 0:
             raise _RefusedError("declares far more data than it has room for. Do not trust it.")
         if h5py.check_string_dtype(dtype):
+            self.starting(64 * dataset.size)
             return {"shape": shape, "strings": [_text(item) for item in np.ravel(dataset[()])]}
         is_bfloat16 = dtype.kind == "V" and dtype.itemsize == 2 and dataset.attrs.get("dtype") == "bfloat16"
         if dtype.kind not in "biuf" and not is_bfloat16:
@@ -65,6 +69,7 @@ class _Lister:
         offset = dataset.id.get_offset() if dataset.id.get_storage_size() == dataset.nbytes else None
         if offset is not None and (is_bfloat16 or dataset.id.get_type() == h5py.h5t.py_create(dtype)):
             return entry | {"offset": offset}
+        self.starting(dataset.nbytes)
         self.unpacked.append(np.asarray(dataset[()]).tobytes())
         self.unpacked_bytes += dataset.nbytes
         return entry | {"unpacked_at": self.unpacked_bytes - dataset.nbytes}
@@ -85,15 +90,22 @@ def _text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="surrogateescape")
 
 
-def listing(path: str, most_bytes: int) -> list[bytes]:
-    """The pieces of the output. An exception means that the file is damaged."""
+def listing(path: str, most_bytes: int, starting: Callable[[int], None] = lambda size: None) -> list[bytes]:
+    """The pieces of the output. `starting` is told each object's size. An exception means a damaged file."""
+    starting(0)
     with h5py.File(path, "r", locking=False) as file:
-        lister = _Lister(file, most_bytes)
+        lister = _Lister(file, most_bytes, starting)
         try:
             lister.add_all()
         except _RefusedError as error:
             return [json.dumps({"refusal": str(error)}).encode(), b"\n"]
+        starting(most_bytes)
     return [json.dumps({"groups": lister.groups, "datasets": lister.datasets}).encode(), b"\n", *lister.unpacked]
+
+
+def _watch(size: int) -> None:
+    """End this process if it spends too long on one object. Only processor time counts."""
+    signal.setitimer(signal.ITIMER_PROF, 1 + size / _SLOWEST_BYTES_A_SECOND)
 
 
 def _limit(which: int, most: int) -> None:
@@ -104,6 +116,5 @@ def _limit(which: int, most: int) -> None:
 if __name__ == "__main__":
     budget = int(sys.argv[2])
     _limit(resource.RLIMIT_CORE, 0)
-    _limit(resource.RLIMIT_CPU, MOST_SECONDS + (budget >> 25))
     _limit(resource.RLIMIT_AS, _SPARE_MEMORY_BYTES + 2 * budget)
-    sys.stdout.buffer.writelines(listing(sys.argv[1], budget))
+    sys.stdout.buffer.writelines(listing(sys.argv[1], budget, _watch))

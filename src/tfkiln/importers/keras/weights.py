@@ -13,6 +13,7 @@ from tfkiln.importers.keras.files import Saved
 
 _Slot = tuple[Layer, Weight | None]
 """None stands for all the weights of a layer that does not declare them."""
+_Identity = tuple[tuple[str, str], ...]
 
 _TELLING_NAMES = ("kernel", "recurrent_kernel", "bias", "gamma", "beta", "moving_mean", "moving_variance")
 _ATTENTION_PARTS = {"attention_output": "output"}
@@ -29,9 +30,9 @@ def attach_weights(model: Layer, saved: Saved) -> None:
         _ByPath(saved).attach(model, "")
 
 
-def _identity(layer: Layer) -> tuple[str, str]:
+def _identity(layer: Layer) -> _Identity:
     """Keras often fails to mark a layer that several models share. Then only this, and its absence, give it away."""
-    return layer.class_name, layer.name
+    return tuple((member.class_name, member.name) for member in layer.family())
 
 
 def _mismatch(layer: Layer, what: str) -> InvalidError:
@@ -114,7 +115,7 @@ class _ByPath:
 
     def __init__(self, saved: Saved) -> None:
         self.saved, self.visited = saved, set[Layer]()
-        self.firsts: dict[tuple[str, str], Layer] = {}
+        self.firsts: dict[_Identity, Layer] = {}
         self.groups = {_plain(path).removesuffix("/vars") for path in saved.weights.groups}
         self.owned: dict[str, dict[str, Dataset]] = {}
         for path, dataset in saved.weights.datasets.items():

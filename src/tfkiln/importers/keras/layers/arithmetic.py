@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Literal
 
+from tfkiln.errors import UnsupportedError
 from tfkiln.importers.keras import activations, ops
 from tfkiln.importers.keras.definitions import Call, defines
 from tfkiln.importers.keras.graph import Operand, Tensor, op, op_results
@@ -87,8 +88,15 @@ def binary(call: Call, x: Operand, y: Operand) -> Tensor:
 
 
 @defines("tf.__operators__.eq", "tf.__operators__.ne")
-def comparison(call: Call, x: Operand, other: Operand) -> Tensor:
+def comparison(call: Call, x: Operand, other: Operand | None = None) -> Tensor:
+    if other is None:
+        raise UnsupportedError("Keras 2 did not save what `==` compares with.", "Build the model with tf.equal.")
     return binary(call, x, other)
+
+
+@defines("tf.einsum")
+def lost_einsum(call: Call, equation: str) -> Tensor:
+    raise UnsupportedError("Keras 2 did not save the operands of tf.einsum.", "Export the model as a SavedModel.")
 
 
 @defines("tf.math.add_n")
@@ -163,7 +171,7 @@ def logsumexp(call: Call, x: Tensor, axis: Ints | None = None, keepdims: bool = 
     return ops.logsumexp(x, axis, keepdims)
 
 
-@defines("tf.norm", "ops.Norm")
+@defines("tf.norm", "tf.compat.v1.norm", "ops.Norm")
 def norm(
     call: Call, x: Tensor, ord: Literal[1, 2, "euclidean"] | None = None, axis: int | None = None, keepdims: Any = False
 ) -> Tensor:

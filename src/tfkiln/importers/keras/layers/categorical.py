@@ -8,7 +8,7 @@ import numpy as np
 from tfkiln.importers.keras import ops
 from tfkiln.importers.keras.definitions import Call, defines
 from tfkiln.importers.keras.graph import Tensor, op, op_results
-from tfkiln.ir import DType
+from tfkiln.ir import Array, DType
 from tfkiln.ir.dtypes import F32, I32, I64, STRING
 
 Encoding: TypeAlias = Literal["int", "one_hot", "multi_hot", "binary", "count"]
@@ -55,15 +55,28 @@ def category_encoding(
     return encoded(x, output_mode, num_tokens, dtype, count_weights and count_weights.astype(F32))
 
 
-@defines("Discretization", weights=None, ignores=["num_bins", "epsilon"])
+def _quantiles(summary: Array, count: int) -> list[float]:
+    """Keras 2 saves what it learnt as sorted values, and how many of the data each stands for."""
+    values, weights = summary
+    if len(values) < count:
+        return list(values[:-1])
+    totals, step = weights.cumsum(), 1 / count
+    return list(np.interp(np.arange(0, 1, step) + step, totals / totals[-1], values).astype(np.float32)[:-1])
+
+
+@defines("Discretization", weights=None, ignores=["epsilon"])
 def discretization(
     call: Call,
     x: Tensor,
     *,
-    bin_boundaries: Sequence[float],
+    bin_boundaries: Sequence[float] | None,
+    num_bins: int | None = None,
     output_mode: Encoding = "int",
     sparse: Literal[False] = False,
 ) -> Tensor:
+    if bin_boundaries is None:
+        (summary,) = call.layer.weights.values()
+        bin_boundaries = _quantiles(summary.read(), num_bins or 1)
     bins = op(
         "Bucketize", x if x.dtype in (I32, I64) else ops.at_least_float32(x), boundaries=[*map(float, bin_boundaries)]
     )

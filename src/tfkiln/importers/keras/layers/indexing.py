@@ -257,6 +257,7 @@ def resize_images(
 
 
 @defines("tf.nn.depth_to_space", "tf.nn.space_to_depth", "tf.compat.v1.depth_to_space", "tf.compat.v1.space_to_depth")
+@defines("tf.compat.v1.nn.depth_to_space", "tf.compat.v1.nn.space_to_depth")
 def move_blocks(call: Call, x: Tensor, block_size: int, data_format: Literal["NHWC", "NCHW"] = "NHWC") -> Tensor:
     kind = "DepthToSpace" if call.layer.kind.endswith("space") else "SpaceToDepth"
     return op(kind, x, block_size=block_size, data_format=data_format)
