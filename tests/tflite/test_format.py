@@ -23,8 +23,8 @@ def twice_weighted(b, x):
 def test_codes_and_slots_are_those_of_the_generated_schema():
     assert [getattr(generated.BuiltinOperator, name.upper()) for name in BUILTINS] == list(range(len(BUILTINS)))
     assert [getattr(generated.TensorType, name.upper()) for name in TENSOR_TYPES] == list(range(len(TENSOR_TYPES)))
-    for name, tag in SCHEMA.unions["BuiltinOptions"].items():
-        assert getattr(generated.BuiltinOptions, name) == tag
+    for union, tags in SCHEMA.unions.items():
+        assert tags == {name: getattr(getattr(generated, union), name) for name in tags}
 
     class Recorder:
         def __getattr__(self, method):
@@ -63,7 +63,7 @@ def test_a_file_cut_short_is_refused(path, kept):
 def test_an_order_that_was_chosen_for_memory_is_pinned(path):
     module = module_of(lambda b, x: [x * 2, core.reverse(x, [0]), x + 1], WEIGHTS, open_axes=False)
     TFLite().write(module, path)
-    assert not flatbuffer_model.read_model(path)[0]["metadata"]
+    assert [entry["name"] for entry in flatbuffer_model.read_model(path)[0]["metadata"]] == ["min_runtime_version"]
     for function in module.functions.values():
         function.attrs[ORDERED] = True
     TFLite().write(module, path)

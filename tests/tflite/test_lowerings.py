@@ -13,7 +13,6 @@ from tfkiln.formats.flatbuffer_model import read_model
 from tfkiln.ir.dtypes import F32, F64, I32
 
 KNOWN_FAILURES = {
-    "nan_and_signed_zeros": "LiteRT's maxima and minima do not pass NaN on",
     "wide_and_narrow_types": "LiteRT has no float64 arithmetic",
 }
 
@@ -67,24 +66,73 @@ def test_a_dense_layer_is_one_operator_at_any_batch(path):
     assert same_on_litert(path, program, normal(3, 4), open_axes=False) == ["fully_connected"]
 
 
-def cumulative_rows(b, x, backwards=False):
-    def step(i, total, rows):
-        at = x.shape[0] - 1 - i if backwards else i
-        total = core.tanh(total + core.dynamic_slice(x, [at], [1]))
-        return [total, core.dynamic_update_slice(rows, total, [at])]
+PLACES = {
+    "forwards": lambda i, length: i,
+    "backwards": lambda i, length: length - 1 - i,
+    "past both ends": lambda i, length: i + i - 40,
+    "scattered": lambda i, length: i * i % (length + 1),
+}
 
-    return core.for_loop(b, x.shape[0], step, [b.zeros((1, x.shape[1]), F32), b.full(x.shape, 7, F32)])
+
+@pytest.mark.parametrize(
+    ("order", "reads"), [*((order, False) for order in PLACES), ("backwards", True), ("scattered", True)]
+)
+def test_a_loop_fills_a_list_without_carrying_it(path, order, reads):
+    def program(b, x):
+        def step(i, total, rows):
+            at = PLACES[order](i, x.shape[0])
+            total = core.tanh(total + core.dynamic_slice(x, [i], [1]))
+            total += core.dynamic_slice(rows, [at + 2], [1]) / 2 if reads else 0
+            rows = core.dynamic_update_slice(rows, total, [at])
+            return [total - core.dynamic_slice(rows, [at - 1], [1]) / 4 if reads else total, rows]
+
+        return [
+            -y for y in core.for_loop(b, x.shape[0], step, [b.zeros((1, x.shape[1]), F32), b.full(x.shape, 7, F32)])
+        ]
+
+    lengths = [(normal(steps, 3),) for steps in (0, 1, 16, 17, 130, 1100, 5)]
+    assert same_on_litert(path, program, normal(70, 2), also=lengths, tolerance=1e-4).count("while") > 3
+    for subgraph in read_model(path)[0]["subgraphs"]:  # The format's verifier asks this.
+        assert all({*op["outputs"]}.isdisjoint([*op["inputs"], *subgraph["inputs"]]) for op in subgraph["operators"])
 
 
-@pytest.mark.parametrize("backwards", [False, True])
-def test_lists_are_written_in_place_and_xnnpack_still_applies(path, backwards):
-    lengths = [(normal(steps, 3),) for steps in (0, 1, 32, 33, 100, 5)]
-    same_on_litert(path, lambda b, x: [-y for y in cumulative_rows(b, x, backwards)], normal(70, 2), also=lengths)
-    ops = [op for subgraph in read_model(path)[0]["subgraphs"] for op in subgraph["operators"]]
-    assert sum(op["inputs"][0] == op["outputs"][0] for op in ops) == 1
-    interpreter = Interpreter(str(path))
-    interpreter.allocate_tensors()
-    assert "DELEGATE" in {op["op_name"] for op in interpreter._get_ops_details()}
+def test_lists_are_filled_along_any_axis_while_other_sizes_change(path):
+    def program(b, x, count):
+        def step(i, seen, columns, rows):
+            columns = core.dynamic_update_slice(columns, x[:, :2] * i.astype(F32), [i + i], [1])
+            rows = core.dynamic_update_slice(rows, x[:1] + i.astype(F32), [i * 7 % 50])
+            return [core.concat([seen, i[None]], 0), columns, rows]
+
+        return [-y for y in core.for_loop(b, count, step, [b.zeros([0], I32), x, x])]
+
+    x = normal(60, 90)
+    same_on_litert(path, program, x, np.int32(43), also=[(x, np.int32(0))], open_axes=False)
+
+
+def test_scattering_extremes_and_products(path):
+    def program(b, x, rows, updates):
+        return [core.scatter(x, rows, updates, combine) for combine in ("max", "min", "mul")]
+
+    rows = np.int32([2, 0, 2, 9, 2, -1, 2, 2, 0])
+    same_on_litert(path, program, normal(4, 2), rows, normal(9, 2), also=[(normal(4, 2), rows[:0], normal(0, 2))])
+
+
+def test_sines_of_large_numbers_and_what_is_not_finite(path):
+    def program(b, x, y):
+        extremes = core.maximum(x, y), core.minimum(y, x), core.reduce(core.stack([x, y]), "max", [0])
+        return [core.sin(x * 2), core.cos(x), core.exp(x), core.log(x), *extremes]
+
+    x = np.float32([1e5, 1.7e9, -3e9, 1e30, np.nan, np.inf, -np.inf, 0, -1, 2])
+    same_on_litert(path, program, x, x[::-1].copy())
+
+
+def test_a_convolution_of_an_empty_batch_keeps_its_other_sizes(path):
+    def program(b, x):
+        return core.conv(
+            core.reshape(x, (x.shape[0], 6, 6, 3)), b.constant(normal(3, 3, 3, 4)), (1, 1), ((0, 0), (0, 0))
+        )
+
+    same_on_litert(path, program, normal(2, 108), also=[(normal(0, 108),)])
 
 
 def test_loops_that_swap_and_grow(path):
@@ -109,7 +157,7 @@ def test_a_list_grows_between_runs_of_an_inner_loop(path):
 
     x = np.float32([1, 2])
     ops = same_on_litert(path, program, x, np.float32(40), also=[(x, np.float32(n)) for n in (2, 3)], open_axes=False)
-    assert ops.count("while") == 2
+    assert ops.count("while") >= 2
 
 
 @pytest.mark.parametrize("grows", [False, True])

@@ -86,19 +86,13 @@ def test_a_table_of_numbers_with_a_repeated_key_is_refused(tmp_path, path):
 
 
 @pytest.mark.parametrize(
-    ("units", "masked", "forced", "fused"),
-    [
-        (8, 0, 0, 1),
-        pytest.param(96, 0, 1, 1, marks=pytest.mark.slow),
-        pytest.param(96, 0, 0, 0, marks=pytest.mark.slow),
-        (8, 1, 1, 0),
-    ],
+    ("masked", "forced", "fused"), [(0, 1, 1), pytest.param(0, 0, 0, marks=pytest.mark.slow), (1, 1, 0)]
 )
-def test_lstms_fuse_with_their_initial_state_but_not_with_a_mask(tmp_path, path, units, masked, forced, fused):
-    layer = tf_keras.layers.LSTM(units, return_sequences=True, return_state=True)
+def test_lstms_fuse_with_their_initial_state_but_not_with_a_mask(tmp_path, path, masked, forced, fused):
+    layer = tf_keras.layers.LSTM(8, return_sequences=True, return_state=True)
 
     def serve(x):
-        start = tf.tile(x[:, 0, :1], [1, units])
+        start = tf.tile(x[:, 0, :1], [1, 8])
         results = layer(x, initial_state=[start, -start], mask=x[..., 0] > -1 if masked else None)
         return dict(zip("yhc", results, strict=True))
 
@@ -143,9 +137,9 @@ def test_flex_ops_only_on_request(tmp_path, path):
 
 
 def test_custom_ops_keep_their_attributes_and_names_can_go(tmp_path, path):
-    model = graph_model(tmp_path, lambda x: tf.exp(tf.nn.leaky_relu(x, 0.25, "secret")), [3], {"LeakyRelu": "Mine"})
+    model = graph_model(tmp_path, lambda x: tf.tanh(tf.nn.leaky_relu(x, 0.25, "secret")), [3], {"LeakyRelu": "Mine"})
     model.convert(path, allow_custom_ops=True, strip_debug_info=True)
-    assert operators(path) == ["Mine", "exp"] and b"secret" not in path.read_bytes()
+    assert operators(path) == ["Mine", "tanh"] and b"secret" not in path.read_bytes()
     options = read_model(path)[0]["subgraphs"][0]["operators"][0]["custom_options"]
     assert flexbuffers.Loads(options.tobytes())["alpha"] == 0.25
 
@@ -190,7 +184,9 @@ def test_lstms_fuse_however_they_are_spelt(tmp_path, path):
         zeros = tf.zeros([tf.shape(x)[1], 4])
         return {"marked": tf.scan(lambda state, x: marked_cell(x, *state), x, (zeros, zeros + 1))[0], "y": both_ways(x)}
 
-    saved(tmp_path, both_ways, serving_default=(serve, tf.TensorSpec([None, None, 3], name="x"))).convert(path)
+    saved(tmp_path, both_ways, serving_default=(serve, tf.TensorSpec([None, None, 3], name="x"))).convert(
+        path, fuse_lstm=True
+    )
     assert operators(path).count("unidirectional_sequence_lstm") == 3 and "while" not in operators(path)
     run = Interpreter(str(path)).get_signature_runner()
     for x in (normal(2, 5, 3), normal(3, 1, 3)):

@@ -1,6 +1,6 @@
 """The part of the `.tflite` schema that tfkiln reads and writes. A test compares it with LiteRT's own."""
 
-from tfkiln.formats.flatbuffer import Schema
+from tfkiln.formats.flatbuffer import Schema, Table
 
 IDENTIFIER = b"TFL3"
 VERSION = 3
@@ -43,6 +43,7 @@ LSTM_STATES = slice(18, 20)
 """The operands of UNIDIRECTIONAL_SEQUENCE_LSTM that it overwrites."""
 
 _FUSED = "fused_activation_function:Activation"
+_CLIPS = "cell_clip:float32 proj_clip:float32"
 _DILATIONS = "dilation_w_factor:int32=1 dilation_h_factor:int32=1"
 
 # Each table of options: its tag in the union, the operators that take it, and its fields.
@@ -53,15 +54,19 @@ _OPTIONS = {
         "depthwise_conv_2d",
         f"padding:Padding stride_w:int32 stride_h:int32 depth_multiplier:int32 {_FUSED} {_DILATIONS}",
     ),
+    "LSHProjection": (4, "lsh_projection", "type:LSHProjectionType"),
     "Pool2D": (
         5,
         "average_pool_2d max_pool_2d l2_pool_2d",
         f"padding:Padding stride_w:int32 stride_h:int32 filter_width:int32 filter_height:int32 {_FUSED}",
     ),
+    "SVDF": (6, "svdf", f"rank:int32 {_FUSED}"),
+    "RNN": (7, "rnn", _FUSED),
     "FullyConnected": (
         8,
         "fully_connected",
-        f"{_FUSED} weights_format:WeightsFormat keep_num_dims:bool asymmetric_quantize_inputs:bool",
+        f"{_FUSED} weights_format:WeightsFormat keep_num_dims:bool asymmetric_quantize_inputs:bool - "
+        "quant_spec:[uint8]",
     ),
     "Softmax": (9, "softmax", "beta:float32"),
     "Concatenation": (10, "concatenation", f"axis:int32 {_FUSED}"),
@@ -72,15 +77,19 @@ _OPTIONS = {
         "local_response_normalization",
         "radius:int32 bias:float32 alpha:float32 beta:float32",
     ),
+    "LSTM": (14, "lstm", f"{_FUSED} {_CLIPS} kernel_type:LSTMKernelType"),
     "ResizeBilinear": (15, "resize_bilinear", "- - align_corners:bool half_pixel_centers:bool"),
     "Reshape": (17, "reshape", "new_shape:[int32]"),
+    "SkipGram": (18, "skip_gram", "ngram_size:int32 max_skip_size:int32 include_all_ngrams:bool"),
     "SpaceToDepth": (19, "space_to_depth", "block_size:int32"),
+    "EmbeddingLookupSparse": (20, "embedding_lookup_sparse", "combiner:CombinerType"),
     "Mul": (21, "mul", f"{_FUSED}"),
     "Gather": (23, "gather", "axis:int32 batch_dims:int32"),
     "Reducer": (27, "mean sum reduce_prod reduce_max reduce_min reduce_any reduce_all", "keep_dims:bool"),
     "Sub": (28, "sub", f"{_FUSED} pot_scale_int16:bool=1"),
     "Div": (29, "div", f"{_FUSED}"),
     "Squeeze": (30, "squeeze", "squeeze_dims:[int32]"),
+    "SequenceRNN": (31, "unidirectional_sequence_rnn", f"time_major:bool {_FUSED}"),
     "StridedSlice": (
         32,
         "strided_slice",
@@ -95,11 +104,16 @@ _OPTIONS = {
     "Pack": (59, "pack", "values_count:int32 axis:int32"),
     "OneHot": (61, "one_hot", "axis:int32"),
     "Unpack": (64, "unpack", "num:int32 axis:int32"),
+    "BidirectionalSequenceLSTM": (
+        69,
+        "bidirectional_sequence_lstm",
+        f"{_FUSED} {_CLIPS} merge_outputs:bool time_major:bool=1",
+    ),
+    "BidirectionalSequenceRNN": (70, "bidirectional_sequence_rnn", f"time_major:bool {_FUSED} merge_outputs:bool"),
     "UnidirectionalSequenceLSTM": (
         71,
         "unidirectional_sequence_lstm",
-        f"{_FUSED} cell_clip:float32 proj_clip:float32 time_major:bool asymmetric_quantize_inputs:bool "
-        "diagonal_recurrent_tensors:bool",
+        f"{_FUSED} {_CLIPS} time_major:bool asymmetric_quantize_inputs:bool diagonal_recurrent_tensors:bool",
     ),
     "ResizeNearestNeighbor": (74, "resize_nearest_neighbor", "align_corners:bool half_pixel_centers:bool"),
     "LeakyRelu": (75, "leaky_relu", "alpha:float32"),
@@ -124,8 +138,44 @@ _OPTIONS = {
     "Bucketize": (115, "bucketize", "boundaries:[float32]"),
     "Gelu": (116, "gelu", "approximate:bool"),
 }
+# The same for the second union, which was begun when the first was full.
+_OPTIONS_2 = {
+    "StablehloScatter": (
+        7,
+        "stablehlo_scatter",
+        "- update_window_dims:[int64] inserted_window_dims:[int64] scatter_dims_to_operand_dims:[int64] "
+        "index_vector_dim:int64 - update_computation_subgraph_index:int32",
+    ),
+    "StablehloPad": (
+        10,
+        "stablehlo_pad",
+        "edge_padding_low:[int64] edge_padding_high:[int64] interior_padding:[int64]",
+    ),
+    "StablehloReduceWindow": (
+        13,
+        "stablehlo_reduce_window",
+        "window_dimensions:[int64] window_strides:[int64] base_dilations:[int64] window_dilations:[int64] "
+        "padding:[int64] body_subgraph_index:int32",
+    ),
+    "StablehloGather": (
+        16,
+        "stablehlo_gather",
+        "offset_dims:[int64] collapsed_slice_dims:[int64] start_index_map:[int64] index_vector_dim:int64 "
+        "slice_sizes:[int64]",
+    ),
+    "StablehloRngBitGenerator": (19, "stablehlo_rng_bit_generator", "algorithm:RngAlgorithm"),
+    "ReduceWindow": (20, "reduce_window", "reduce_function:int32"),
+    "StableHLOComposite": (
+        21,
+        "stablehlo_composite",
+        "name:string decomposition_subgraph_index:int32 composite_attributes:[uint8]",
+    ),
+    "StablehloCase": (23, "stablehlo_case", "branch_subgraph_indices:[int32]"),
+}
 
-OPTIONS_OF = {kind: f"{name}Options" for name, (_, kinds, _) in _OPTIONS.items() for kind in kinds.split()}
+OPTIONS_OF = {
+    kind: f"{name}Options" for name, (_, kinds, _) in (_OPTIONS | _OPTIONS_2).items() for kind in kinds.split()
+}
 
 SCHEMA = Schema(
     tables={
@@ -137,18 +187,21 @@ SCHEMA = Schema(
         "is_variable:bool sparsity:SparsityParameters shape_signature:[int32] has_rank:bool - external_buffer:uint32",
         "QuantizationParameters": "- - scale:[float32] zero_point:[int64] details:QuantizationDetails "
         "quantized_dimension:int32",
-        "BlockwiseQuantization": "scales:int32 zero_points:int32 block_size:int32",
+        "BlockwiseQuantization": "scales:int32 zero_points:int32 block_size:int32 block_shape:[int32]",
+        "CustomQuantization": "",
+        "MultiAxisQuantization": "",
         "SparsityParameters": "traversal_order:[int32] block_map:[int32] dim_metadata:[DimensionMetadata]",
         "DimensionMetadata": "format:DimensionType dense_size:int32 array_segments:SparseIndexVector "
         "array_indices:SparseIndexVector",
         **{f"{type.title()}Vector": f"values:[{type}]" for type in ("int32", "uint16", "uint8")},
         "Operator": "opcode_index:uint32 inputs:[int32] outputs:[int32] builtin_options:BuiltinOptions "
-        "custom_options:[uint8]",
+        "custom_options:[uint8] - - - large_custom_options_offset:uint64 large_custom_options_size:uint64 "
+        "builtin_options_2:BuiltinOptions2",
         "Buffer": "data:[uint8] offset:uint64 size:uint64",
         "Metadata": "name:string buffer:uint32",
         "SignatureDef": "inputs:[TensorMap] outputs:[TensorMap] signature_key:string - subgraph_index:uint32",
         "TensorMap": "name:string tensor_index:uint32",
-        **{f"{name}Options": fields for name, (_, _, fields) in _OPTIONS.items()},
+        **{f"{name}Options": fields for name, (_, _, fields) in (_OPTIONS | _OPTIONS_2).items()},
     },
     enums={
         "TensorType": TENSOR_TYPES,
@@ -157,10 +210,21 @@ SCHEMA = Schema(
         "WeightsFormat": ("DEFAULT", "SHUFFLED4x16INT8"),
         "DimensionType": ("DENSE", "SPARSE_CSR"),
         "MirrorPadMode": ("REFLECT", "SYMMETRIC"),
+        "LSHProjectionType": ("UNKNOWN", "SPARSE", "DENSE"),
+        "LSTMKernelType": ("FULL", "BASIC"),
+        "CombinerType": ("SUM", "MEAN", "SQRTN"),
+        "RngAlgorithm": ("DEFAULT", "PHILOX", "THREEFRY"),
     },
     unions={
         "BuiltinOptions": {f"{name}Options": tag for name, (tag, _, _) in _OPTIONS.items()},
+        "BuiltinOptions2": {f"{name}Options": tag for name, (tag, _, _) in _OPTIONS_2.items()},
         "SparseIndexVector": {"Int32Vector": 1, "Uint16Vector": 2, "Uint8Vector": 3},
-        "QuantizationDetails": {"BlockwiseQuantization": 2},
+        "QuantizationDetails": {"CustomQuantization": 1, "BlockwiseQuantization": 2, "MultiAxisQuantization": 3},
     },
 )
+
+
+def builtin_of(code: Table) -> str:
+    """The name of an entry of `operator_codes`. Old files fill in only the narrower of its two fields."""
+    number = max(code["builtin_code"], code["deprecated_builtin_code"])
+    return BUILTINS[number] if 0 <= number < len(BUILTINS) else f"builtin {number}"

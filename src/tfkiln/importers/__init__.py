@@ -41,16 +41,16 @@ def import_model(
         from tfkiln.importers.tensorflow.files import import_tensorflow
 
         return import_tensorflow(file, signature, tags, inputs, outputs, with_gradients)
+    if format == "tflite":
+        from tfkiln.importers.tflite import import_tflite
+
+        return import_tflite(file, signature, inputs, outputs)
     if inputs or outputs:
         raise Error(f"a .{format} file is cut only at its signatures. Leave out --input and --output.")
     if format == "stablehlo":
         from tfkiln.importers.stablehlo import import_stablehlo
 
         return import_stablehlo(file, signature)
-    if format == "mlir":
-        from tfkiln.importers.mlir.modules import import_mlir
+    from tfkiln.importers.mlir.modules import import_mlir
 
-        return import_mlir(file, signature)
-    from tfkiln.importers.tflite import import_tflite
-
-    return import_tflite(file, signature)
+    return import_mlir(file, signature)

@@ -110,6 +110,8 @@ class Module:
     assets: list[Path] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
     stage: Stage = Stage.IMPORTED
+    attachments: object = None
+    """What the model's file holds beside the computation, which an export to the same format keeps."""
 
     def add(self, function: Function) -> Function:
         """Add `function`, renaming it if its name is taken."""

@@ -13,6 +13,7 @@ from tfkiln.rewrite.rebuild import Rebuilder, start_rebuilding
 from tfkiln.tf import vocabulary
 from tfkiln.tf.lowering import Lowering, all_lowerings, keep, lowering_of, plain
 from tfkiln.tf.lowerings import casts
+from tfkiln.tf.stand_ins import STAND_IN
 
 
 def lower_function(
@@ -147,6 +148,9 @@ def _unknown(op: Op) -> Blocker:
     remedy = "Cut the model around it with --input and --output, or add a lowering with tfkiln.lowers."
     if op.role is Role.CALL:
         return Blocker(str(op.location), "it calls a function that is recursive or missing.", "Write it as a loop.")
+    if STAND_IN in op.attrs:
+        cause = f"the model holds only a stand-in for {op.kind}: a function that ignores its inputs."
+        return Blocker(str(op.location), cause, remedy)
     if vocabulary.op_def(op.kind) is None:
         return Blocker(
             str(op.location), f"{op.kind} is not a TensorFlow op.{did_you_mean(op.kind, all_lowerings())}", remedy

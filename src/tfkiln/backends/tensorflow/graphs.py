@@ -12,7 +12,7 @@ from tfkiln.files import same_format, staged
 from tfkiln.formats.graph_ends import ENDS_PREFIX, GraphEnds
 from tfkiln.formats.protos import LARGEST_FILE_BYTES, message_class
 from tfkiln.ir import Array, DType, Module, PartialShape, Signature, TensorType
-from tfkiln.ir.attributes import attribute_key
+from tfkiln.ir.constant_pool import ConstantPool
 from tfkiln.ir.dtypes import dtype_of
 from tfkiln.tf.passes.to_functional import regions_to_functional
 
@@ -38,11 +38,12 @@ class Graph:
         self.names = Names(strip_debug_info, reserved)
         self.nodes = Nodes(proto.node, Library(self.module, proto.library, strip_debug_info), self.names)
         self.handles: dict[str, str] = {}
+        self._pool = ConstantPool()
         self._constants: dict[Any, str] = {}
 
     def constant(self, name: str, array: Array, dtype: DType | None = None) -> str:
         dtype = dtype or dtype_of(array)
-        key = (dtype, attribute_key(array))
+        key = (dtype, self._pool.key(array))
         if key not in self._constants:
             self._constants[key] = self.nodes.add(self.names(name), "Const", dtype=dtype, value=array)
         return self._constants[key]
@@ -50,7 +51,7 @@ class Graph:
     def constant_standing_for(self, original: Array, array: Array) -> str:
         """A node that holds `array`, and that is used wherever the model has the constant `original`."""
         name = self.nodes.add(self.names("asset"), "Const", dtype=dtype_of(array), value=array)
-        self._constants[dtype_of(original), attribute_key(original)] = name
+        self._constants[dtype_of(original), self._pool.key(original)] = name
         return name
 
     def handle(self, variable: str) -> str:

@@ -4,14 +4,15 @@ from dataclasses import replace
 from functools import partial
 
 from tfkiln.backends.tflite import (
-    chunking,
     complex_numbers,
     exact_forms,
     fused_operators,
     growth,
-    in_place,
+    list_writes,
+    loops,
     lstm,
     narrow_weights,
+    non_finite,
     quantized,
     quotients,
     reshapes,
@@ -102,16 +103,17 @@ def _drop(function: Function, *names: str) -> None:
 def _select_kernels(function: Function, options: TFLite) -> None:
     if not options.checks:
         _drop(function, "core.check", "core.require")
-    lstm.fuse_lstms(function, options.fuse_lstm)
+    if options.fuse_lstm:
+        lstm.fuse_lstms(function)
     simplifying = Rules(complex_numbers.rules, exact_forms.rules, narrow_weights.rules, quotients.rules, unsigned.rules)
     simplifying.on(*DEFINITIONS.keys() - {"core.constant"})(_make_empty)
     simplifying.on(*DEFINITIONS.keys() - {"core.widen_weights"})(_expand)
     simplifying.apply(function)
     remove_dead_code(function)
     growth.grow_between_runs(function)
-    chunking.mark_safe_reads(function)
-    chunking.run_in_chunks(function)
-    chunking.add_spare_rows(function)
+    loops.mark_safe_reads(function)
+    list_writes.buffer_list_writes(function)
+    loops.add_spare_rows(function)
     selecting = Rules(simplifying)
     selecting.on(*LOWERINGS)(partial(lower, narrow_float64=options.narrow_float64))
     selecting.apply(function)
@@ -145,8 +147,9 @@ def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
     remove_dead_code(function)
     reshapes.lower_reshapes(function, equal)
     quantized.use_integer_kernels(function)
+    non_finite.mend_kernels(function)
+    reshapes.restate_image_outputs(function)
     isolate_regions(function)
-    in_place.write_in_place(function)
     for op in function.walk():
         if op.name == "core.constant":
             op.name = "tfl.pseudo_const"

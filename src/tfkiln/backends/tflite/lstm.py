@@ -16,9 +16,6 @@ from tfkiln.ir import Function, Op, TensorType, Value
 from tfkiln.ir.dtypes import F32
 from tfkiln.rewrite.driver import Rules
 
-MOST_PRODUCTS_BY_DEFAULT = 8192
-"""For one gate in one step, where an open batch counts as 1. Above it, a loop on XNNPACK's kernels is the faster."""
-
 
 @dataclass(frozen=True)
 class _Cell:
@@ -58,16 +55,17 @@ def _cells(loop: Op) -> Iterator[_Cell]:
             yield _Cell(hidden_slot, cell_slot, gates)
 
 
-def fuse_lstms(function: Function, wide_ones_too: bool) -> None:
+def fuse_lstms(function: Function) -> None:
+    """The fused op keeps its state in variable tensors, which LiteRT's `CompiledModel` cannot load."""
     rules = Rules()
-    rules.on("while")(partial(_fuse, wide_ones_too))
+    rules.on("while")(_fuse)
     rules.apply(function)
     for op in function.walk():
         if op.name == "tfl.copy_state" and not op.result.users:
             op.erase()
 
 
-def _fuse(wide_ones_too: bool, b: Builder, loop: Op) -> list[Tensor] | None:
+def _fuse(b: Builder, loop: Op) -> list[Tensor] | None:
     counted, body = counted_loop(loop), loop.blocks[1]
     if counted is None or any(not op.spec.pure or op.regions for op in body.ops()[:-1]):
         return None
@@ -78,10 +76,6 @@ def _fuse(wide_ones_too: bool, b: Builder, loop: Op) -> list[Tensor] | None:
         gates = [gate for value in cell.gates if (gate := affine(counted, value))]
         roles = [_role(counted, cell, slot) for slot in range(len(loop.results))]
         if len(gates) == 4 and all(roles) and (x := _sequence(gates, hidden)):
-            batch = size if isinstance(size := hidden.type.shape[0], int) else 1
-            products = batch * sum(weights.size for weights in gates[0].weights.values())
-            if not wide_ones_too and products > MOST_PRODUCTS_BY_DEFAULT:
-                return None
             outputs = _emit(b, loop, cell, gates, b.wrap(x))
             return list(map(partial(_result, outputs), roles, b.operands(loop)))
     return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tfkiln.backends.tflite.vocabulary import tfl
+from tfkiln.backends.tflite.vocabulary import UNFUSED, no_value, tfl
 from tfkiln.core import Builder
 from tfkiln.core.quantized import Grid, NarrowWeights
 from tfkiln.errors import BlockedError, Blocker
@@ -16,6 +16,8 @@ from tfkiln.passes.simplify.dead_code import remove_dead_code
 _LAYERS = {"fully_connected": 0, "conv_2d": 0, "depthwise_conv_2d": 0, "transpose_conv": 2}
 """Where each has its input. Weights come second, and the bias last."""
 _RESCALES = (*_LAYERS, "add", "sub", "mul", "mean", "sum", "batch_matmul", "leaky_relu", "elu", "gelu")
+_LARGEST_RESCALING = 256
+"""XNNPACK accepts a layer whose sums are scaled up by more on their way to its output, and then fails to prepare it."""
 _LIMITS = ("maximum", "minimum")
 _MOVES = ("reshape", "expand_dims", "squeeze", "transpose", "pad")
 _KEEPS_GRID = (
@@ -121,7 +123,7 @@ def _make_integer(b: Builder, op: Op) -> None:
     given, made = [Grid.of(chain[0]) for chain in sources.values()], {Grid.of(chain[-1]) for chain in sinks.values()}
     if (op.kind in _KEEPS_GRID and len({*given, *made}) > 1) or {FIXED_GRIDS.get(op.kind, *list(made)[:1])} != made:
         return
-    if op.kind in _LAYERS and not _make_parameters_integer(b, op, given[0]):
+    if op.kind in _LAYERS and not _make_parameters_integer(b, op, given[0], *made):
         return
     for limit in limits:
         assert limit.constant is not None
@@ -148,7 +150,7 @@ def _stored(b: Builder, weights: NarrowWeights, bits: int) -> Value:
     return _constant(b, weights.values, _quantized(bits, weights.scales))
 
 
-def _make_parameters_integer(b: Builder, op: Op, grid: Grid) -> bool:
+def _make_parameters_integer(b: Builder, op: Op, grid: Grid, output: Grid) -> bool:
     first, kernel, *others, bias = op.operands
     weights, offsets = NarrowWeights.of(kernel), np.zeros(1) if bias.producer("tfl.no_value") else bias.constant
     if weights is None or offsets is None or not _is_per_channel(weights, -1 if op.kind == "depthwise_conv_2d" else 0):
@@ -156,6 +158,8 @@ def _make_parameters_integer(b: Builder, op: Op, grid: Grid) -> bool:
     assert weights.scales is not None
     channels = weights.values.shape[-1 if op.kind == "depthwise_conv_2d" else 0]
     units = weights.scales.ravel() * np.float32(grid.scale)
+    if not np.all((units >= np.finfo(np.float32).tiny) & (units / np.float32(output.scale) < _LARGEST_RESCALING)):
+        return False
     levels = np.rint(offsets / units.astype(np.float64)) + np.zeros(channels)
     stored = _stored(b, weights, 8 if op.kind == "transpose_conv" else weights.bits)
     op.set_operands([first, stored, *others, _constant(b, levels.astype(np.int32), _quantized(32, units))])
@@ -163,22 +167,47 @@ def _make_parameters_integer(b: Builder, op: Op, grid: Grid) -> bool:
 
 
 def _widen(b: Builder, op: Op) -> None:
-    """FULLY_CONNECTED reads narrow weights itself. For other ops, XNNPACK runs a DEQUANTIZE of a constant only once."""
+    """FULLY_CONNECTED reads narrow weights itself. For other ops, XNNPACK runs a DEQUANTIZE of a constant only once.
+
+    That gets a byte for each weight, since it reads four bits only from TensorFlow 2.18.
+    """
     weights = NarrowWeights.of(op.result)
     assert weights is not None
     if weights.scales is None:
         return op.replace([tfl("dequantize", op.result.type, b.wrap(op.operands[0])).value])
     for user in list(op.result.users):
         if user.name == "tfl.fully_connected" and user.operands[1] is op.result and _suits_hybrid_kernel(weights):
-            user.replace_operand(op.result, _stored(b, weights, weights.bits))
-            user.attrs["asymmetric_quantize_inputs"] = True
+            _make_hybrid(b, user, weights)
     if any(_is_per_channel(weights, axis) for axis in range(weights.values.ndim)):
-        return op.replace([tfl("dequantize", op.result.type, b.wrap(_stored(b, weights, weights.bits))).value])
+        return op.replace([tfl("dequantize", op.result.type, b.wrap(_stored(b, weights, 8))).value])
     if op.result.users:
         scales = weights.scales
         for axis, size in enumerate(weights.values.shape):
             scales = scales.repeat(size // scales.shape[axis], axis)
         op.replace([b.emit("constant", value=weights.values * scales).value])
+    return None
+
+
+def _make_hybrid(b: Builder, layer: Op, weights: NarrowWeights) -> None:
+    """A MUL applies the channels' scales, because FULLY_CONNECTED takes more than one only from TensorFlow 2.17."""
+    assert weights.scales is not None
+    (x, _, bias), scales = layer.operands, weights.scales
+    layer.attrs["asymmetric_quantize_inputs"] = True
+    if scales.size == 1 or not _is_per_channel(weights, 0):
+        return layer.set_operands([x, _stored(b, weights, weights.bits), bias])
+    layer.set_operands([x, _constant(b, weights.values, _quantized(weights.bits, scales.max())), no_value(b).value])
+    after, users = Builder(b.function, before=layer.next), list(layer.result.users)
+    after.location = layer.location
+    steps = [("mul", after.emit("constant", value=scales.ravel() / scales.max()))]
+    steps += [] if bias.producer("tfl.no_value") else [("add", after.wrap(bias))]
+    result, activation = after.wrap(layer.result), layer.attrs["fused_activation_function"]
+    for kind, operand in steps:
+        result = tfl(
+            kind, result.type, result, operand, fused_activation_function=activation if kind == steps[-1][0] else "NONE"
+        )
+    layer.attrs |= UNFUSED
+    for user in users:
+        user.replace_operand(layer.result, result.value)
     return None
 
 

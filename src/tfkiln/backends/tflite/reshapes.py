@@ -8,6 +8,7 @@ from tfkiln.ir import Block, Dim, Function, Op, TensorType
 from tfkiln.rewrite.driver import Rules
 
 _REDUCTIONS = ("tfl.sum", "tfl.mean", "tfl.reduce_max", "tfl.reduce_min", "tfl.reduce_prod")
+_CONVOLUTIONS = ("tfl.conv_2d", "tfl.depthwise_conv_2d", "tfl.transpose_conv")
 
 _merging = Rules()
 
@@ -76,3 +77,12 @@ def _only_respells(before: TensorType, after: TensorType, equal: set[tuple[Dim, 
     pairs = zip(before.shape, after.shape, strict=True)
     unknown = [(a, b) for a, b in pairs if a != b and (a, b) not in equal and (b, a) not in equal]
     return len(unknown) <= (0 not in after.shape)  # The number of elements stays, so one size cannot differ alone.
+
+
+def restate_image_outputs(function: Function) -> None:
+    """After XNNPACK has convolved an empty batch, the result's other sizes are arbitrary until it is reshaped."""
+    end, b = function.body.terminator, Builder(function, before=function.body.terminator)
+    images = {
+        op.result.type.dims for op in function.walk() if op.name in _CONVOLUTIONS and not op.result.type.is_static
+    }
+    end.set_operands(lower_reshape(b, x.type, b.wrap(x)).value if x.type.dims in images else x for x in end.operands)

@@ -6,13 +6,15 @@ import numpy as np
 
 from tfkiln.analysis.memory import ORDERED
 from tfkiln.backends.tflite import ordering
+from tfkiln.backends.tflite.attachments import attach
 from tfkiln.backends.tflite.quantized import Quantized
 from tfkiln.backends.tflite.versions import version_of
+from tfkiln.formats.attachments import TfliteAttachments
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.formats.flatbuffer_model import encode, pack_nibbles
 from tfkiln.formats.flatbuffer_tflite import BUILTINS, LSTM_STATES, OPTIONS_OF
 from tfkiln.ir import Array, Block, Function, Module, Op, Role, Shape, Value
-from tfkiln.ir.attributes import attribute_key
+from tfkiln.ir.constant_pool import ConstantPool
 from tfkiln.ir.dims import evaluate, symbols_of
 from tfkiln.tf.passes.custom_lists import custom_options
 
@@ -25,9 +27,10 @@ _REGION_OPTIONS = {"while": ("cond", "body"), "if": ("then", "else")}
 
 
 def serialise(module: Module, strip_debug_info: bool) -> tuple[Table, list[Array]]:
-    """The signatures come first among the subgraphs, and the default one before the others."""
-    model = _Model(strip_debug_info)
-    keys = sorted(module.signatures, key=lambda key: key != "serving_default")
+    """The signatures come first among the subgraphs, and the main one before the others."""
+    model, source = _Model(strip_debug_info), module.attachments
+    main = source.main_signature if isinstance(source, TfliteAttachments) else "serving_default"
+    keys = sorted(module.signatures, key=lambda key: key != main)
     entries = [*(module.signatures[key] for key in keys), *filter(None, [module.initializer])]
     for entry in entries:
         function = module.functions[entry.function]
@@ -38,7 +41,10 @@ def serialise(module: Module, strip_debug_info: bool) -> tuple[Table, list[Array
     ]
     for subgraph in model.subgraphs:  # The list grows as regions are met.
         subgraph.add_operators()
-    return model.table() | {"signature_defs": signature_defs}, model.buffers
+    table = model.table() | {"signature_defs": signature_defs}
+    if isinstance(source, TfliteAttachments):
+        attach(table, model.buffers, source)
+    return table, model.buffers
 
 
 class _Model:
@@ -47,6 +53,7 @@ class _Model:
         self.subgraphs: list[_Subgraph] = []
         self.functions: dict[str, int] = {}
         self.buffers: list[Array] = []
+        self.pool = ConstantPool()
         self.buffer_numbers: dict[Any, int] = {}
         self.codes: dict[tuple[str, str | None], Table] = {}
 
@@ -55,7 +62,7 @@ class _Model:
         return len(self.subgraphs) - 1
 
     def buffer(self, array: Array, as_nibbles: bool = False) -> int:
-        key = attribute_key(array), as_nibbles
+        key = self.pool.key(array), as_nibbles
         if key not in self.buffer_numbers:
             self.buffers.append(pack_nibbles(array) if as_nibbles else encode(array))
             self.buffer_numbers[key] = len(self.buffers)
@@ -124,8 +131,6 @@ class _Subgraph:
     def tensor(self, value: Value) -> int:
         if value.producer("tfl.no_value"):
             return _LEFT_OUT
-        if value.op and value.op.attrs.get("in_place"):
-            return self.tensor(value.op.operands[0])
         if value not in self.numbers:
             self.tensors.append(self._describe(value))
             self.numbers[value] = len(self.tensors) - 1

@@ -87,8 +87,11 @@ def _flex_options(op: Op, module: Module) -> bytes:
 
 
 def _custom_options(op: Op) -> bytes:
-    """A FlexBuffer map of the attributes."""
+    """A FlexBuffer map of the attributes, or the very options that the op had in a `.tflite` file."""
     from flatbuffers import flexbuffers
+
+    if "_custom_options" in op.attrs:
+        return bytes(op.attrs["_custom_options"].encode(errors="surrogateescape"))
 
     def plain(attribute: Any) -> Any:
         if isinstance(attribute, PartialShape):

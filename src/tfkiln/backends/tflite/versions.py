@@ -13,7 +13,7 @@ _BY_TYPE = {
     "concatenation": {"int8": 2, "int16": 3},
     "conv_2d": {"int8": 3},
     "depthwise_conv_2d": {"int8": 3},
-    "dequantize": {"int8": 2, "float16": 3, "int4": 6},
+    "dequantize": {"int8": 2, "float16": 3},
     "dynamic_update_slice": {"float16": 3, "int16": 4},
     "equal": {"int8": 2, "string": 3},
     "not_equal": {"int8": 2, "string": 3},
@@ -59,13 +59,16 @@ def _for_options(op: Op) -> int:
     match op.kind:
         case "broadcast_to" | "copy_state":
             return 2
+        case "fully_connected" if attrs.get("asymmetric_quantize_inputs") and weights == "int4":
+            # Scales for blocks have no version. LiteRT misreads them before 2.1, which is the first to have this one.
+            return 14 if len(_varying_axes(op.operands[1])) > 1 else 10
         case "fully_connected" if attrs.get("asymmetric_quantize_inputs"):
-            return 12 if _is_per_channel(op.operands[1]) or weights == "int4" else 9
+            return 9
         case "fully_connected" if weights == "int4":
             return 10
         case "conv_2d" | "depthwise_conv_2d" if weights == "int4":
             return 7
-        case "dequantize" if _is_per_channel(op.operands[0]):
+        case "dequantize" if _varying_axes(op.operands[0]):
             return 5
         case "conv_2d" if op.operands[0].type.shape[-1] != op.operands[1].type.shape[-1]:
             return 6
@@ -86,8 +89,8 @@ def _for_options(op: Op) -> int:
     return 1
 
 
-def _is_per_channel(value: Value) -> bool:
-    return isinstance(dtype := value.type.dtype, Quantized) and bool(dtype.varying_axes)
+def _varying_axes(value: Value) -> list[int]:
+    return dtype.varying_axes if isinstance(dtype := value.type.dtype, Quantized) else []
 
 
 def _rescales_upwards(product: Op) -> bool:

@@ -16,12 +16,13 @@ from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import BOOL
 from tfkiln.ir.specs import OPAQUE
 from tfkiln.ir.text import parse_module
-from tfkiln.ir.text.literals import GLOBALS, NESTED, Verbatim
+from tfkiln.ir.text.literals import GLOBALS, NESTED, BoundFunction, Verbatim
 from tfkiln.tf.assets import relocate_assets
 from tfkiln.tf.lowering import all_lowerings
 from tfkiln.tf.mlir_text import VERSION, VERSION_KEY, decode_attributes
 from tfkiln.tf.passes.flatten_wrappers import flatten_wrappers
 from tfkiln.tf.passes.from_cfg import cfg_to_regions
+from tfkiln.tf.stand_ins import replace_stand_in
 from tfkiln.tf.validation import check_structure, signature_fault
 
 _ONLY_RETYPE = ("tensor.cast", "builtin.unrealized_conversion_cast", "tensor.extract")
@@ -70,6 +71,10 @@ def as_model(module: Module, path: Path, signature: str | None = None) -> Module
     check_structure(module)
     for function in list(module.functions.values()):
         _make_runnable(module, function)
+    for function in module.functions.values():
+        if claim := function.attrs.get("tf._implements"):
+            kind, attrs = (claim.name, claim.attrs) if isinstance(claim, BoundFunction) else (str(claim), {})
+            replace_stand_in(function, kind, attrs, module.functions.get)
     return module
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.errors import Error, did_you_mean
+from tfkiln.formats.attachments import SavedModelAttachments
 from tfkiln.formats.graph_ends import GraphEnds
 from tfkiln.formats.protos import parse_binary
 from tfkiln.importers.tensorflow.nodes import Tensor, parse_tensor
@@ -41,6 +42,9 @@ def import_meta_graph(
     constants = {tensor: np.array(os.fsencode(path), object) for tensor, path in paths.items()}
     translator = Translator(graph_def, constants)
     module = Module(assets=list(dict.fromkeys(paths.values())))
+    if assets:
+        signature_defs = {key: proto.SerializeToString() for key, proto in meta_graph.signature_def.items()}
+        module.attachments = SavedModelAttachments(signature_defs, assets.absolute().with_name("assets.extra"))
     with_gradients = with_gradients and bool(graph_def.library.registered_gradients or graph_def.library.gradient)
     if with_gradients:
         from tfkiln.importers.tensorflow.custom_gradients import CustomGradients

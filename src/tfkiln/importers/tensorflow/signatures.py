@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfkiln.errors import Error, did_you_mean
-from tfkiln.formats.tensors import LARGEST_RANK
+from tfkiln.formats.signature_defs import parts_of
+from tfkiln.formats.tensors import LARGEST_RANK, to_array
 from tfkiln.importers.tensorflow.deadness import SWITCHES
 from tfkiln.importers.tensorflow.frames import EXITS
 from tfkiln.importers.tensorflow.nodes import PLACEHOLDERS, Graph, Node, Tensor, parse_tensor
@@ -29,10 +30,11 @@ class Interface:
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     declared: dict[str, TensorType] = field(default_factory=dict)
+    defaults: dict[str, Array] = field(default_factory=dict)
 
     @staticmethod
     def of(signature_def: Any) -> Interface:
-        interface = Interface()
+        interface = Interface(defaults={key: to_array(tensor) for key, tensor in signature_def.defaults.items()})
         for key, name, type in _components(signature_def.inputs):
             interface.inputs[key] = parse_tensor(name)
             if type:
@@ -43,16 +45,12 @@ class Interface:
 
 def _components(infos: Mapping[str, Any]) -> Iterator[tuple[str, str, TensorType | None]]:
     """The key, the tensor and the type of each input or output. A sparse or ragged one has several parts."""
-    for key in sorted(infos):
-        info = infos[key]
-        if info.HasField("coo_sparse"):
-            for part in ("indices", "values", "dense_shape"):
-                yield f"{key}_{part}", getattr(info.coo_sparse, f"{part}_tensor_name"), None
-        elif info.HasField("composite_tensor"):
-            yield from _components({f"{key}_{i}": part for i, part in enumerate(info.composite_tensor.components)})
+    for key, holder, name in parts_of(infos):
+        if name == "name":
+            dims = partial_shape(holder.tensor_shape).dims if holder.HasField("tensor_shape") else None
+            yield key, holder.name, TensorType(dtype_from_tf(holder.dtype), dims)
         else:
-            dims = partial_shape(info.tensor_shape).dims if info.HasField("tensor_shape") else None
-            yield key, info.name, TensorType(dtype_from_tf(info.dtype), dims)
+            yield key, getattr(holder, name), None
 
 
 def choose(
@@ -63,7 +61,7 @@ def choose(
     Without `inputs`, whatever the outputs need from outside is an input.
     """
     graph = translator.graph
-    chosen = Interface(declared=base.declared)
+    chosen = Interface(declared=base.declared, defaults=base.defaults)
     names = outputs or list(base.outputs) or likely_outputs(graph)
     chosen.outputs = {name: _find(graph, name, base.outputs, "output") for name in names}
     chosen.inputs = {name: _find(graph, name, base.inputs, "input") for name in inputs or ()}
@@ -155,7 +153,7 @@ def translate_signature(translator: Translator, key: str, interface: Interface) 
     defaults, given = {}, set(interface.inputs.values())
     for name, (node, _) in interface.inputs.items():
         default = _constant(graph, graph[node], given) if graph[node].kind == "PlaceholderWithDefault" else None
-        if default is not None:
+        if (default := interface.defaults.get(name, default)) is not None:
             defaults[name] = default
     return function, Signature(function.name, tuple(interface.inputs), tuple(outputs), defaults=defaults)
 

@@ -11,6 +11,8 @@ from tfkiln.importers.tensorflow.nodes import Graph, Tensor, fed
 from tfkiln.ir import Array, Block, Function, Location, Op, Region, TensorType
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import dtype_from_tf
+from tfkiln.tf.attr_values import from_proto, text
+from tfkiln.tf.stand_ins import replace_stand_in
 from tfkiln.tf.vocabulary import op_def
 
 
@@ -74,7 +76,13 @@ class Translator:
         # In a function, TensorFlow runs every stateful node, whether or not anything depends on it.
         stateful = [name for name, node in graph.protos.items() if self._is_stateful(node.op)]
         targets = [*proto.control_ret.values(), *stateful, *self.kept.get(signature.name, ())]
-        return _translate(signature.name, graph, Cut(inputs, outputs, targets))
+        function = _translate(signature.name, graph, Cut(inputs, outputs, targets))
+        if "_implements" in proto.attr:
+            claim = proto.attr["_implements"]
+            attrs = {name: from_proto(claim.func.attr[name]) for name in sorted(claim.func.attr)}
+            self._functions[signature.name] = function  # It may call itself.
+            replace_stand_in(function, claim.func.name or text(claim.s), attrs, self.library_function)
+        return function
 
     def _is_stateful(self, kind: str) -> bool:
         definition = op_def(kind) or (self.library[kind].signature if kind in self.library else None)

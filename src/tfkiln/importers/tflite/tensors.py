@@ -1,22 +1,32 @@
-"""A file's tensors: their types, their contents, and the real numbers that quantised ones stand for."""
+"""A file's tensors: their types and their contents."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tfkiln.errors import UnsupportedError
 from tfkiln.formats.flatbuffer import Table
-from tfkiln.formats.flatbuffer_model import decode_strings, unpack_nibbles
-from tfkiln.ir import OPEN, Array, DType, TensorType, Value
-from tfkiln.ir.dtypes import DTYPES, F32, I8, STRING, U8, dtype_named
-from tfkiln.tf.emitter import Emitter
+from tfkiln.formats.flatbuffer_model import decode_strings, unpack_bits
+from tfkiln.ir import OPEN, Array, DType, TensorType
+from tfkiln.ir.dtypes import DTYPES, I8, STRING, U8, dtype_named
+
+_PACKED = {"int2": (I8, 2), "int4": (I8, 4), "uint4": (U8, 4)}
+"""The types that are stored several to a byte: the dtype that holds one, and its bits."""
+
+
+def listed(items: Any) -> list[Any]:
+    """A vector of a table, which is None if it was left out."""
+    return [] if items is None else list(items)
 
 
 def dtype_of(tensor: Table) -> DType:
+    if tensor["type"] in _PACKED:
+        return _PACKED[tensor["type"]][0]
     if all(dtype.name != tensor["type"] for dtype in DTYPES):
         raise UnsupportedError(f"the tensor {tensor['name']} is {tensor['type']}, which tfkiln cannot read.")
-    return {"int4": I8, "uint4": U8}.get(tensor["type"]) or dtype_named(tensor["type"])
+    return dtype_named(tensor["type"])
 
 
 def type_of(tensor: Table) -> TensorType:
@@ -33,11 +43,12 @@ def contents(tensor: Table, buffers: Sequence[Array]) -> Array | None:
     if tensor["external_buffer"]:
         raise UnsupportedError(f"the tensor {tensor['name']} is in another file.", "Convert the model without that.")
     if tensor["is_variable"]:
-        return np.full(shape, _zero_point(tensor), dtype.numpy)
+        zero_points = listed(tensor["quantization"] and tensor["quantization"]["zero_point"])
+        return np.full(shape, zero_points[0] if zero_points and dtype.is_integer else 0, dtype.numpy)
     if not data.size and not tensor["sparsity"]:
         return np.zeros(shape, dtype.numpy) if 0 in shape else None
-    if tensor["type"] in ("int4", "uint4"):
-        values = unpack_nibbles(data, math.prod(shape), signed=dtype == I8)
+    if tensor["type"] in _PACKED:
+        values = unpack_bits(data, _PACKED[tensor["type"]][1], math.prod(shape), signed=dtype == I8)
     else:
         values = decode_strings(data) if dtype == STRING else data.view(dtype.numpy)
     return _densified(values, shape, tensor["sparsity"]) if tensor["sparsity"] else values.reshape(shape)
@@ -65,51 +76,3 @@ def _densified(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
     dense = np.zeros(shape, values.dtype)
     dense[tuple(positions)] = values[: len(paths)]
     return dense
-
-
-def _zero_point(tensor: Table) -> int:
-    zero_points = tensor["quantization"]["zero_point"] if is_quantized(tensor) else None
-    return 0 if zero_points is None else int(zero_points[0])
-
-
-def is_quantized(tensor: Table) -> bool:
-    parameters = tensor["quantization"]
-    has_scales = parameters and (
-        parameters["details"] or (parameters["scale"] is not None and parameters["scale"].size)
-    )
-    return bool(has_scales) and dtype_of(tensor).is_integer
-
-
-def dequantized(array: Array, tensor: Table, tensors: Sequence[Table], buffers: Sequence[Array]) -> Array:
-    parameters = tensor["quantization"]
-    if parameters["details"]:
-        _, blocks = parameters["details"]
-        scales = contents(tensors[blocks["scales"]], buffers)
-        if scales is None or blocks["zero_points"] >= 0:
-            raise UnsupportedError(
-                f"the tensor {tensor['name']} has blocks with zero points, which tfkiln cannot read."
-            )
-        in_blocks = array.reshape(-1, blocks["block_size"]) * scales.reshape(-1, 1).astype(np.float32)
-        return np.asarray(in_blocks.reshape(array.shape))
-    axis = parameters["quantized_dimension"] if array.ndim > 1 else 0
-    along = [-1 if at == axis else 1 for at in range(array.ndim)]
-    zero_points = 0 if parameters["zero_point"] is None else parameters["zero_point"].astype(np.float32).reshape(along)
-    return np.asarray((array.astype(np.float32) - zero_points) * parameters["scale"].reshape(along))
-
-
-def _grid(emit: Emitter, tensor: Table) -> tuple[Value, Value]:
-    (scale,) = tensor["quantization"]["scale"]
-    return emit.constant(scale, F32), emit.constant(_zero_point(tensor), F32)
-
-
-def to_real(emit: Emitter, levels: Value, tensor: Table) -> Value:
-    (scale, zero_point), real = _grid(emit, tensor), TensorType(F32)
-    return emit.value("Mul", [emit.value("Sub", [emit.value("Cast", [levels], real), zero_point], real), scale], real)
-
-
-def to_levels(emit: Emitter, x: Value, tensor: Table) -> Value:
-    (scale, zero_point), real, dtype = _grid(emit, tensor), TensorType(F32), dtype_of(tensor)
-    steps = emit.value("Rint", [emit.value("RealDiv", [x, scale], real)], real)
-    levels = emit.value("AddV2", [steps, zero_point], real)
-    limits = [emit.constant(limit, F32) for limit in (dtype.lowest, dtype.highest)]
-    return emit.value("Cast", [emit.value("ClipByValue", [levels, *limits], real)], TensorType(dtype))

@@ -1,68 +1,15 @@
-"""Non-maximum suppression: one loop that takes the best box that is left and drops those that overlap it."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""Non-maximum suppression, in TensorFlow's forms and in LiteRT's."""
 
 from tfkiln import core
-from tfkiln.core import Builder, Operand, Tensor
-from tfkiln.ir import Dim, Op
+from tfkiln.core import Builder, Tensor
+from tfkiln.core.detection import Detector, detect
+from tfkiln.core.suppression import GONE, Chosen, overlaps_with, select_boxes
+from tfkiln.errors import InvalidError
+from tfkiln.ir import Op
 from tfkiln.ir.dims import min_dim, provably_le
-from tfkiln.ir.dtypes import F32, I32
+from tfkiln.ir.dtypes import F32
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.operands import ranked, scalar
-
-_GONE = F32.lowest
-
-
-class _Chosen(NamedTuple):
-    """A row for each search, best first. After a search's last box, indices are 0 and scores are `_GONE`."""
-
-    indices: Tensor
-    scores: Tensor
-
-    @property
-    def counts(self) -> Tensor:
-        return core.reduce((self.scores > _GONE).astype(I32), "sum", [-1])
-
-
-def _suppress(scores: Tensor, least: Operand, most: Dim, rescore: Callable[[Tensor, Tensor], Tensor]) -> _Chosen:
-    """`rescore` takes the scores and each row's newly chosen index, and gives the scores that those leave."""
-    b, (searches, boxes) = scores.builder, scores.shape
-
-    def choose(turn: Tensor, left: Tensor, indices: Tensor, kept: Tensor) -> list[Tensor]:
-        best, score = core.arg_reduce(left, "max", 1), core.reduce(left, "max", [1], keepdims=True)
-        rescored = rescore(left, best)
-        stays = (left > _GONE) & (rescored > least) & core.not_equal(b.iota(boxes), best[:, None])
-        indices = core.dynamic_update_slice(indices, best[:, None], [turn], [1])
-        kept = core.dynamic_update_slice(kept, score, [turn], [1])
-        return [turn + 1, core.select(stays, rescored, _GONE), indices, kept]
-
-    def proceed(turn: Tensor, left: Tensor, *_: Tensor) -> Tensor:
-        return (turn < most) & (core.reduce(left, "max") > _GONE)
-
-    empty = _Chosen(b.zeros((searches, most), I32), b.full((searches, most), _GONE, F32))
-    initial = [b.constant(0, I32), core.select(scores > least, scores, _GONE), *empty]
-    return _Chosen(*core.while_loop(b, proceed, choose, initial)[2:])
-
-
-def _overlaps_with(boxes: Tensor) -> Callable[[Tensor], Tensor]:
-    """For (searches, boxes, 4): the intersection over union of each box with the one of its row that is named."""
-    first, second = ([boxes[..., at] for at in corner] for corner in ((0, 1), (2, 3)))
-    lows, highs = list(map(core.minimum, first, second)), list(map(core.maximum, first, second))
-    areas = (highs[0] - lows[0]) * (highs[1] - lows[1])
-
-    def overlaps(index: Tensor) -> Tensor:
-        def chosen(values: Tensor) -> Tensor:
-            return core.gather(values, index[:, None], 1, batch_dims=1)
-
-        height, width = (
-            core.maximum(core.minimum(high, chosen(high)) - core.maximum(low, chosen(low)), 0)
-            for low, high in zip(lows, highs, strict=True)
-        )
-        shared = height * width
-        return core.select((areas > 0) & (chosen(areas) > 0), shared / (areas + chosen(areas) - shared), 0)
-
-    return overlaps
 
 
 def _share(threshold: Tensor) -> Tensor:
@@ -91,28 +38,34 @@ def suppress(
     pad_to_max_output_size: bool = False,
     op: Op,
 ) -> list[Tensor]:
-    """With a positive `sigma`, overlapping boxes lose score rather than go."""
+    """With a positive `sigma`, overlapping boxes lose score rather than go.
+
+    LiteRT's kernel drops a box whose overlap equals the threshold too, and does so whatever `sigma` is.
+    """
     boxes = core.conform(boxes, (*ranked(scores, 1, "the list of scores").shape, 4), "the list of boxes")
     if not provably_le(1, scores.size):  # Some targets cannot even prepare a search among no boxes.
-        boxes, scores = core.pad_along(boxes, 0, 0, 1), core.pad_along(scores, 0, 0, 1, _GONE)
-    overlaps, limit = _overlaps_with(boxes.astype(F32)[None]), _share(iou_threshold)
+        boxes, scores = core.pad_along(boxes, 0, 0, 1), core.pad_along(scores, 0, 0, 1, GONE)
+    overlaps, limit = overlaps_with(boxes.astype(F32)[None]), _share(iou_threshold)
+    as_litert = op.attrs.get("_as_litert", False)
     softness = scalar(sigma).astype(F32) if sigma else b.constant(0, F32)
     b.check(softness >= 0, "soft_nms_sigma cannot be {}", softness)
 
     def rescore(left: Tensor, best: Tensor) -> Tensor:
         overlap = overlaps(best)
-        hard = core.select(overlap > limit, _GONE, left)
+        hard = core.select(overlap >= limit if as_litert else overlap > limit, GONE, left)
         if softness.splat == 0:
             return hard
-        return core.select(softness > 0, left * core.exp(-0.5 / softness * overlap * overlap), hard)
+        return core.select(
+            softness > 0, (hard if as_litert else left) * core.exp(-0.5 / softness * overlap * overlap), hard
+        )
 
     most = b.dim(max_output_size)
-    least = scalar(score_threshold).astype(F32) if score_threshold else _GONE
-    turns = most if pad_to_max_output_size else min_dim(most, scores.size)
-    chosen = _suppress(scores.astype(F32)[None], least, turns, rescore)
+    least = scalar(score_threshold).astype(F32) if score_threshold else GONE
+    iterations = most if pad_to_max_output_size else min_dim(most, scores.size)
+    chosen = select_boxes(scores.astype(F32)[None], least, iterations, rescore)
     count = chosen.counts[0]
     length = most if pad_to_max_output_size else b.dim(count)
-    kept = core.select(chosen.scores > _GONE, chosen.scores, 0).astype(scores.dtype)
+    kept = core.select(chosen.scores > GONE, chosen.scores, 0).astype(scores.dtype)
     indices = chosen.indices[0, :length]
     if op.kind == "NonMaxSuppressionV5":
         return [indices, kept[0, :length], count]
@@ -126,9 +79,9 @@ def suppress_by_matrix(
     overlaps = core.conform(overlaps, ranked(scores, 1, "the list of scores").shape * 2, "the matrix of overlaps")
 
     def rescore(left: Tensor, best: Tensor) -> Tensor:
-        return core.select(core.gather(overlaps, best[0], 1) > scalar(limit), _GONE, left)
+        return core.select(core.gather(overlaps, best[0], 1) > scalar(limit), GONE, left)
 
-    chosen = _suppress(scores[None], scalar(least), min_dim(b.dim(most), scores.size), rescore)
+    chosen = select_boxes(scores[None], scalar(least), min_dim(b.dim(most), scores.size), rescore)
     return chosen.indices[0, : b.dim(chosen.counts)]
 
 
@@ -152,20 +105,30 @@ def suppress_by_class(
     boxes = core.conform(boxes, (batch, count, ranked(boxes, 4, "the boxes").shape[2], 4), "the boxes")
     boxes = core.broadcast_to(core.move_axis(boxes, 2, 1), (batch, classes, count, 4))
     boxes = core.reshape(boxes, (batch * classes, count, 4))
-    overlaps, most = _overlaps_with(boxes), min_dim(per_class, count)
+    overlaps, most = overlaps_with(boxes), min_dim(per_class, count)
     searches = core.reshape(core.move_axis(scores, 2, 1), (batch * classes, count))
-    chosen = _suppress(
-        searches, scalar(score_threshold), most, lambda left, best: core.select(overlaps(best) > limit, _GONE, left)
+    chosen = select_boxes(
+        searches, scalar(score_threshold), most, lambda left, best: core.select(overlaps(best) > limit, GONE, left)
     )
 
     total = min_dim(total, per_class * classes) if pad_per_class else total
-    candidates = core.pad_along(core.reshape(chosen.scores, (batch, classes * most)), 1, 0, total, _GONE)
+    candidates = core.pad_along(core.reshape(chosen.scores, (batch, classes * most)), 1, 0, total, GONE)
     best, places = core.top_k(candidates, total)
     found = core.reshape(core.gather(boxes, chosen.indices, 1, batch_dims=1), (batch, classes * most, 4))
-    found, is_real = core.gather(found, places, 1, batch_dims=1), best > _GONE
+    found, is_real = core.gather(found, places, 1, batch_dims=1), best > GONE
     return [
         core.select(is_real[..., None], core.clamp(found, 0, 1) if clip_boxes else found, 0),
         core.select(is_real, best, 0),
         core.select(is_real, (places / most).astype(F32), 0),
-        _Chosen(places, best).counts,
+        Chosen(places, best).counts,
     ]
+
+
+@lowers("TFLite_Detection_PostProcess")
+def detection_post_process(b: Builder, encodings: Tensor, scores: Tensor, anchors: Tensor, *, op: Op) -> list[Tensor]:
+    """LiteRT's custom op, which the Object Detection API puts at the end of a model that it exports for LiteRT."""
+    given = Detector._field_defaults | op.attrs
+    if missing := [name for name in Detector._fields if not isinstance(given.get(name), int | float)]:
+        raise InvalidError(f"{op.kind} lacks its attribute {missing[0]}. Export the model again.")
+    detector = Detector(**{name: type(given[name]) for name, type in Detector.__annotations__.items()})
+    return detect(encodings.astype(F32), scores.astype(F32), anchors.astype(F32), detector)

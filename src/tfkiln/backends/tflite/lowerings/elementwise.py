@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from tfkiln import core
@@ -11,6 +12,7 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.ir import DType, TensorType
 from tfkiln.ir.dtypes import BF16, BOOL, C64, C128, F16, F32, I4, I32, I64, STRING, U4, U64
 
+_MOST_AXES_IN_XNNPACK = 6
 _BROADCASTS_FIVE_AXES = ("add", "sub", "mul", "div", "maximum", "minimum", "select_v2")
 _CLAMPS: dict[tuple[float, float], str] = {(0, math.inf): "relu", (0, 6): "relu6", (-1, 1): "relu_n1_to_1"}
 
@@ -28,21 +30,7 @@ def _builtin(kind: str, dtypes: Collection[DType], builtin: str = "", **fixed: A
         return elementwise(builtin or kind, out, *operands, **attrs, **fixed)
 
 
-for _kind in (
-    "floor",
-    "ceil",
-    "round",
-    "sqrt",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "tanh",
-    "logistic",
-    "gelu",
-    "elu",
-    "leaky_relu",
-):
+for _kind in ("floor", "ceil", "round", "sqrt", "exp", "log", "tanh", "logistic", "gelu", "elu", "leaky_relu"):
     _builtin(_kind, FLOAT)
 for _kind in ("add", "sub", "mul"):
     _builtin(_kind, NUMBER, **UNFUSED)
@@ -105,6 +93,16 @@ def _sign(_: Builder, out: TensorType, x: Tensor) -> Tensor:
 @lowers("rsqrt", dtypes=FLOAT)
 def _rsqrt(_: Builder, out: TensorType, x: Tensor) -> Tensor:
     return 1 / core.sqrt(x)  # XNNPACK's RSQRT gives NaN for 0.
+
+
+def _periodic(kind: str, _: Builder, out: TensorType, x: Tensor) -> Tensor:
+    """XNNPACK's sine is far outside [-1, 1] beyond 10^9. LiteRT's own is exact, and runs above XNNPACK's ranks."""
+    deep = core.reshape(x, (*[1] * _MOST_AXES_IN_XNNPACK, x.size))
+    return core.reshape(tfl(kind, deep.type, deep), out.shape)
+
+
+for _kind in ("sin", "cos"):
+    lowers(_kind, dtypes=FLOAT)(partial(_periodic, _kind))
 
 
 @lowers("expm1", dtypes=FLOAT)

@@ -1,7 +1,9 @@
 """Ops that take their positions from data, and checks. Core clamps an index where LiteRT's GATHER fails."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 from tfkiln import core
 from tfkiln.backends.tflite.lowering import MOVABLE, NUMBER, lowers
@@ -9,7 +11,7 @@ from tfkiln.backends.tflite.vocabulary import indices, keep, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.indexing import Combine
 from tfkiln.ir import Dim, Shape, TensorType
-from tfkiln.ir.dtypes import F16, I32, I64
+from tfkiln.ir.dtypes import F16, I16, I32, I64
 
 _COMBINATIONS = {"add": Tensor.__add__, "mul": Tensor.__mul__, "min": core.minimum, "max": core.maximum}
 
@@ -30,6 +32,9 @@ def take(x: Tensor, positions: Tensor, axis: int = 0, batch_dims: int = 0) -> Te
 def _gather(b: Builder, out: TensorType, x: Tensor, positions: Tensor, axis: int, batch_dims: int) -> Tensor:
     if 0 in x.shape:
         return b.zeros(out.shape, out.dtype)
+    if x.dtype == F16:  # LiteRT 1.2 and those before it gather no float16, and no version of the operator says so.
+        bits = core.bitcast(x, I16) if x.constant is None else b.emit("constant", value=x.constant.view(np.int16))
+        return core.bitcast(take(bits, clamped(positions, x.shape[axis] - 1), axis, batch_dims), F16)
     return take(x, clamped(positions, x.shape[axis] - 1), axis, batch_dims)
 
 
@@ -84,22 +89,40 @@ def _scatter(b: Builder, out: TensorType, x: Tensor, rows: Tensor, updates: Tens
     wide = rows if rows.dtype == I32 else rows.astype(I64)
     rows = core.pad_along(core.select((wide >= 0) & (wide < height), wide, height).astype(I32), 0, 0, 1, height)
     if combine == "set":
-        sources = b.iota(count + 1) + height
-        last = tfl("unsorted_segment_max", indices(height + 1), sources, rows, b.from_dims(height + 1))
-        return take(core.concat([x, updates], 0), core.maximum(last[:height], b.iota(height)))
+        return _set_rows(x, rows, updates)
     if combine == "add":
         spare = TensorType(x.dtype, (height + 1, *x.shape[1:]))
         operands = core.expand_dims(rows, 1), core.pad_along(updates, 0, 0, 1), vector(b, spare.shape)
         return x + tfl("scatter_nd", spare, *operands)[:height]
 
     # The segment kernels for the others lose infinities and NaN.
-    def combine_row(index: Tensor, total: Tensor) -> list[Tensor]:
-        row = take(rows, index)
-        combined = _COMBINATIONS[combine](take(total, row), take(updates, index))
-        return [core.dynamic_update_slice(total, core.expand_dims(combined, 0), [row])]
+    order = core.argsort(rows)
+    rows, updates = take(rows, order), take(core.pad_along(updates, 0, 0, 1), order)
+    totals = _scan_segments(rows, updates, _COMBINATIONS[combine])
+    return _set_rows(x, rows, _COMBINATIONS[combine](take(core.pad_along(x, 0, 0, 1), rows), totals))
 
-    total: Tensor = core.for_loop(b, count, combine_row, [core.pad_along(x, 0, 0, 1)])[0]
-    return total[:height]
+
+def _set_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    """The last update of a row wins. `rows` ends with the one after the last of `x`, for which no update is needed."""
+    b, height = x.builder, x.shape[0]
+    sources = b.iota(rows.size) + height
+    last = tfl("unsorted_segment_max", indices(height + 1), sources, rows, b.from_dims(height + 1))
+    return take(core.concat([x, updates], 0), core.maximum(last[:height], b.iota(height)))
+
+
+def _scan_segments(ids: Tensor, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Combines each row with all before it that have its id. `ids` are sorted, and each round reaches twice as far."""
+    b, positions = x.builder, x.builder.iota(ids.size)
+
+    def double(reach: Tensor, partial: Tensor) -> list[Tensor]:
+        earlier = core.maximum(positions - reach, 0)
+        joins = core.reshape(
+            (positions >= reach) & core.equal(take(ids, earlier), ids), (ids.size, *[1] * (x.rank - 1))
+        )
+        return [reach * 2, core.select(joins, combine(take(partial, earlier), partial), partial)]
+
+    scanned: Tensor = core.while_loop(b, lambda reach, _: reach < ids.size, double, [b.constant(1, I32), x])[1]
+    return scanned
 
 
 @lowers("check")

@@ -1,0 +1,1 @@
+"""Operators of LiteRT that TensorFlow has no op for. The reader of `.tflite` files emits them as `tf._LiteRt*`."""
