@@ -154,7 +154,10 @@ def verify(
     model: ModelPath,
     artifact: Annotated[Path, typer.Argument(metavar="ARTIFACT", help="What `convert` wrote.")],
     feed: Feeds = None,
-    tolerance: Annotated[float, typer.Option(help="The error allowed, as a share of the largest value.")] = 2e-4,
+    tolerance: Annotated[float, typer.Option(help="The error allowed, as a share of each value's scale.")] = 2e-4,
+    expect: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="Outputs recorded from TensorFlow, to compare with too.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="For the inputs that are made up when there is no --feed.")] = 0,
     as_json: Json = False,
     signature: Signature = None,
@@ -168,7 +171,7 @@ def verify(
 
     with progress("Verifying"):
         loaded = open_model(model, signature, tag, input, output, shape)
-        report = verification.verify(loaded, artifact, options.read_feed(feed, loaded), tolerance, seed)
+        report = verification.verify(loaded, artifact, options.read_feed(feed, loaded), tolerance, seed, expect)
     show(report, verification.as_text(report), as_json)
     raise typer.Exit(0 if report["agrees"] else 1)
 

@@ -24,8 +24,11 @@ class ExportedSignature:
     input_grids: Mapping[str, Grid] = field(default_factory=dict)
     output_grids: Mapping[str, Grid] = field(default_factory=dict)
 
+    def grids_for(self, feed: Feed) -> dict[str, Grid]:
+        return _of_floats(self.input_grids, feed)
+
     def as_taken(self, feed: Feed) -> Feed:
-        grids = _of_floats(self.input_grids, feed)
+        grids = self.grids_for(feed)
         return {self._name(name): grids[name].levels(x) if name in grids else x for name, x in feed.items()}
 
     def results(self, feed: Feed, like: Mapping[str, Array]) -> dict[str, Array]:

@@ -20,6 +20,8 @@ from tfkiln.ir import Array, Module
 from tfkiln.ir.attributes import attribute_key
 from tfkiln.passes.quantize.ranges import observe
 from tfkiln.passes.quantize.units import LAYERS
+from tfkiln.reports.clipping import Clipping
+from tfkiln.reports.exports import ExportedSignature
 from tfkiln.reports.samples import Feed
 from tfkiln.runtime.calibration import interpreted
 
@@ -45,17 +47,25 @@ class _Watched:
         return {name: np.concatenate(arrays, axis=None) for name, arrays in self._seen.items() if arrays}
 
 
-def compare_layers(model: Model, artifact: Path, feeds: Mapping[str, Sequence[tuple[Feed, Feed]]]) -> dict[str, Any]:
-    """Layers are paired by name, and come worst first. `feeds` holds each as the model and as the export take it."""
+def compare_layers(
+    model: Model, artifact: Path, signatures: Mapping[str, ExportedSignature], feeds: Mapping[str, Sequence[Feed]]
+) -> dict[str, Any]:
+    """Layers are paired by name, and come worst first."""
     core = model._core()
     constants = [op.attrs["value"] for op in core.walk() if op.name == "core.constant"]
     weight_bytes = sum({attribute_key(array): array.nbytes for array in constants}.values())
     original, noises = _Watched(core), defaultdict[str, SignalToNoise](SignalToNoise)
+    clipping = Clipping()
     with suppress(Error):  # LiteRT runs a few ops that tfkiln cannot read. The outputs are still worth reporting.
         # Optimising would fold the export's scales into its layers.
-        exported = _Watched(pipeline.lower(pipeline.prepare(load(artifact)._module)))
-        for key, pairs in feeds.items():
-            for feed, as_exported in pairs:
+        module = pipeline.lower(pipeline.prepare(load(artifact)._module))
+        clipping.watch(module)
+        exported = _Watched(module)
+        for key, samples in feeds.items():
+            for feed in samples:
+                for fed, grid in signatures[key].grids_for(feed).items():
+                    clipping.record_reals(f"the input {fed}", grid, feed[fed])
+                as_exported = signatures[key].as_taken(feed)
                 wanted, got = original.layer_results(key, feed), exported.layer_results(key, as_exported)
                 for spelling, result in got.items():
                     name = next((name for name in _former_names(spelling) if name in wanted), None)
@@ -63,7 +73,7 @@ def compare_layers(model: Model, artifact: Path, feeds: Mapping[str, Sequence[tu
                         noises[name].add(wanted[name], result)
     ratios = {name: max(-_MOST_DECIBELS, min(measured.decibels, _MOST_DECIBELS)) for name, measured in noises.items()}
     layers = [{"layer": name, "snr_db": ratios[name]} for name in sorted(ratios, key=ratios.__getitem__)]
-    return {"weight_bytes": weight_bytes, "layers": layers}
+    return {"weight_bytes": weight_bytes, "layers": layers, "clipped": clipping.rows()}
 
 
 def _former_names(name: str) -> Iterator[str]:
