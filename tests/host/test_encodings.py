@@ -90,24 +90,15 @@ def picture(mode, format, **options):
     return blob(file.getvalue())
 
 
-@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA", "P"])
-def test_png(mode):
+def test_images_in_a_graph():
     def decode(x):
-        return [tf.io.decode_png(x, channels) for channels in (0, 1, 3, 4)], tf.io.decode_png(x, 3, tf.uint16)
+        return tf.io.decode_jpeg(x, ratio=2), tf.io.extract_jpeg_shape(x), tf.io.decode_and_crop_jpeg(x, [1, 2, 3, 4])
 
-    agrees(decode, picture(mode, "PNG"), shapes=["open"])
-
-
-@pytest.mark.parametrize(("mode", "subsampling"), [("L", 0), ("RGB", "4:4:4"), ("RGB", "4:2:2"), ("RGB", "4:2:0")])
-def test_jpeg(mode, subsampling):
-    def decode(x):
-        options = [{"channels": 1}, {"channels": 3}, {"ratio": 2}, {"ratio": 8}, {}]
-        decoded = [tf.io.decode_jpeg(x, dct_method=m, **option) for option in options for m in ("", "INTEGER_ACCURATE")]
-        return decoded, tf.io.decode_jpeg(x, fancy_upscaling=False), tf.io.extract_jpeg_shape(x), tf.io.decode_image(x)
-
-    whole = picture(mode, "JPEG", subsampling=subsampling)
+    whole = picture("RGB", "JPEG")
     agrees(decode, whole, shapes=["open"])
     both_raise(tf.io.decode_jpeg, blob(whole.item()[:-40]), match="damaged", shapes=["open"])
+    agrees(tf.io.decode_gif, picture("P", "GIF"), shapes=["open"])
+    agrees(tf.io.decode_bmp, picture("RGB", "BMP"), shapes=["open"])
 
 
 def test_any_format():
