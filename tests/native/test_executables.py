@@ -1,5 +1,6 @@
 """Native code in this process: its errors, its threads, and what it does not copy."""
 
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,6 +61,23 @@ def test_calls_overlap_take_any_layout_and_survive_a_fork():
     if (child := os.fork()) == 0:
         os._exit(0 if np.array_equal(run(inputs[-1])[0], expected) else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_large_results_are_the_caller_s_own_without_a_copy():
+    def program(b, x):
+        y = x + 1
+        b.check(x[0, 0] < 1e3, "too large")
+        return [y, y, core.transpose(x, [1, 0])]
+
+    run, x = executable(program, normal(2, 2), backend="native"), normal(300, 200)
+    first, second = run.call(x), run.call(-x)
+    with pytest.raises(tfkiln.Error, match="too large"):
+        run.call(x + 1e4)
+    assert first[0].base is not None and first[0].flags.writeable and first[0].flags.c_contiguous
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([x, *first, *second], 2))
+    del run
+    for got, want in zip([*first, *second], [x + 1, x + 1, x.T, 1 - x, 1 - x, -x.T], strict=True):
+        np.testing.assert_array_equal(got, want)
 
 
 def test_a_cell_is_one_nest_and_its_loop_copies_nothing():

@@ -1,5 +1,7 @@
 """Generated C computes what core says, in every dtype."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from support.core_programs import executable, same_as_reference
 from support.core_semantics import CASES, normal
 
 from tfkiln import core
+from tfkiln.core import fourier
 from tfkiln.ir import dtypes
 from tfkiln.ir.dtypes import F16, F32
 
@@ -81,6 +84,50 @@ def test_sixteen_bit_floats_convert_exactly(dtype):
     widened, narrowed = run.call(every, between)
     np.testing.assert_array_equal(widened, wide)
     np.testing.assert_array_equal(narrowed.astype(np.float32), expected)
+
+
+@pytest.mark.parametrize("name", ["float32", "float64", "int32", "int64", "uint64"])
+def test_rows_of_any_length_sort_and_select_stably(name):
+    """Rows are ranked, sorted by digits or searched with a heap, by one thread or by several, with and without ties."""
+
+    def program(b, x, count):
+        return [core.argsort(x), *core.top_k(x, b.dim(count))]
+
+    def rows(shape, distinct):
+        x = np.random.default_rng(shape).integers(-distinct, distinct, shape) * (1 if distinct < 9 else 7919)
+        if name.startswith("float"):
+            x = np.where(x == 2, np.nan, x * np.exp(normal(*shape) * (distinct > 9) * 9))
+        return x.astype(name)
+
+    shapes = [(3, 1), (70, 33), (2, 128), (5, 129), (2, 9000), (1, 40_000)]
+    calls = [
+        (rows(shape, distinct), np.int32(min(count, shape[1])))
+        for shape in shapes
+        for distinct, count in ((4, 7), (1 << 40, 60), (1 << 12, 3000))
+    ]
+    on_native(program, *calls[0], also=calls, threads=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [
+        ("float32", [1, 2, 30, 77, 512, 134, 6000]),
+        ("float64", [12, 35, 67]),
+        pytest.param("float32", [3, 61, 122, 2048, 4096, 4099, 1 << 17, 99_000], marks=pytest.mark.slow),
+    ],
+)
+def test_fourier_transforms(name, lengths):
+    def program(b, *signals):
+        results = []
+        for x in signals:
+            z, length = core.make_complex(x, core.reverse(x, [1])), x.shape[1]
+            spectra = [fourier.fft(z), fourier.rfft(x)]
+            inverses = [fourier.fft(z, inverse=True), fourier.irfft(z[:, : length // 2 + 1], length)]
+            results += [*(y / math.sqrt(length) for y in spectra), *(y * math.sqrt(length) for y in inverses)]
+        return results
+
+    signals = [normal(19 if length < 1000 else 2, length, dtype=name) for length in lengths]
+    on_native(program, *signals, open_axes=False, tolerance=1e-5 if name == "float32" else 1e-13)
 
 
 def test_long_sums_lose_nothing():

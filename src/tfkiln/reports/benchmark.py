@@ -3,20 +3,18 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import psutil
 
-from tfkiln import pipeline
 from tfkiln.api import Model
-from tfkiln.backends.native.compiler import profile_function
-from tfkiln.backends.native.target import Native
+from tfkiln.backends.native.peaks import Peaks
 from tfkiln.backends.table import BACKENDS
 from tfkiln.errors import Error
-from tfkiln.ir import TensorType
+from tfkiln.reports.layer_profile import profile_layers
 from tfkiln.reports.samples import Feed, accepted_feeds
 from tfkiln.reports.tables import size_text, table, time_text
-from tfkiln.runtime.feeds import gather_feed
 
 _LAYERS_SHOWN = 10
 
@@ -49,21 +47,14 @@ def _measure(model: Model, backend: str, feed: Feed, seconds: float, threads: in
     return {"latency": latency, "first_result": first, "memory": max(process.memory_info().rss - resident, 0)}
 
 
-def _profile(model: Model, feed: Feed, threads: int | None) -> dict[str, float]:
-    """Seconds by layer, for a model that is native code from end to end."""
-    run, prepared = model.compile("reference"), pipeline.prepare(model._module)
-    signature = next(entry for key, entry in prepared.signatures.items() if run.signatures[key] is run.default)
-    arrays = [*gather_feed(feed, run.default.inputs, signature.defaults), *map(run.variables.read, signature.reads)]
-    declared = [argument.type for argument in prepared.functions[signature.function].arguments]
-    types = [TensorType.of(array) if type.dims is None else type for type, array in zip(declared, arrays, strict=True)]
-    function = pipeline.specialise(prepared, signature.function, types)
-    if any(op.name == "core.random" for op in function.walk()) or Native().partition(function).on_host:
-        return {}
-    layers: dict[str, float] = {}
-    for step in profile_function(function, arrays, threads):
-        layer = step.location.layer.rpartition("/")[0] or str(step.location)
-        layers[layer] = layers.get(layer, 0) + step.seconds
-    return layers
+def _profile(model: Model, feed: Feed, threads: int | None) -> dict[str, dict[str, Any]]:
+    layers = profile_layers(model, feed, threads)
+    peaks = Peaks(threads)
+    rows = {}
+    for name, layer in layers.items():
+        share = peaks.share(layer.work, max(layer.seconds, 1e-9))
+        rows[name] = {"seconds": layer.seconds, **asdict(layer.work), "share": share.fraction, "limit": share.limit}
+    return rows
 
 
 def median_seconds(call: Callable[[], object], seconds: float) -> float:
@@ -87,10 +78,16 @@ def as_text(report: Mapping[str, Any]) -> str:
     lines += [
         f"  {backend}: {row['refused']}" for backend, row in report["backends"].items() if backend not in measured
     ]
-    if layers := sorted(report["layers"].items(), key=lambda item: -item[1]):
-        total = sum(seconds for _, seconds in layers) or 1
-        lines.append("slowest layers, in native code")
+    if layers := sorted(report["layers"].items(), key=lambda item: -item[1]["seconds"]):
+        total = sum(row["seconds"] for _, row in layers) or 1
+        lines.append("slowest layers, in native code, with their share of this machine's peak")
         lines += table(
-            [f"{seconds / total:4.0%}", time_text(seconds), layer] for layer, seconds in layers[:_LAYERS_SHOWN]
+            [
+                f"{row['seconds'] / total:4.0%}",
+                time_text(row["seconds"]),
+                f"{row['share']:4.0%} of {row['limit']}",
+                name,
+            ]
+            for name, row in layers[:_LAYERS_SHOWN]
         )
     return "\n".join(lines)

@@ -60,7 +60,7 @@ def build_program(function: Function, unit: Unit | None = None) -> Program:
 
 
 def source_text(unit: Unit) -> str:
-    includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "ordering", "generated"))
+    includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "generated"))
     return f"{includes}\n{unit}"
 
 

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -60,8 +61,14 @@ class _Description(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("function", "constants", "seconds", "ranks", "widths", "batched")),
         *((name, ctypes.c_int) for name in ("inputs", "outputs", "dimensions", "slots", "threads", "least_rows")),
         ("workers", ctypes.c_void_p),
-        *((name, ctypes.py_object) for name in ("dtypes", "empty", "make_dense", "error", "check")),
+        *((name, ctypes.py_object) for name in ("dtypes", "empty", "adopt", "make_dense", "error", "check")),
     )
+
+
+def _adopt(owner: object, address: int, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array in memory that lasts as long as `owner` does."""
+    interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+    return np.ndarray(shape, dtype, np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)))
 
 
 def _load_code(code: bytes) -> ctypes.CDLL:
@@ -109,6 +116,7 @@ def load(program: Program, threads: int | None = None, seconds: Array | None = N
         workers=shared_workers(bridge, "kiln_bridge_workers"),
         dtypes=tuple(dtypes[len(program.inputs) :]),
         empty=np.empty,
+        adopt=_adopt,
         make_dense=make_dense,
         error=InvalidError,
         check=cancellation.check,

@@ -8,6 +8,7 @@ from tfkiln.backends.native.bufferize.ownership import insert_copies
 from tfkiln.backends.native.codegen.elements import has_scalar_form
 from tfkiln.backends.native.schedule import rewrites
 from tfkiln.backends.native.schedule.costs import ANY_MACHINE, Machine
+from tfkiln.backends.native.schedule.fourier import has_known_length
 from tfkiln.backends.native.schedule.loop_fusion import fuse
 from tfkiln.backends.native.schedule.parallel_loops import pair_loops
 from tfkiln.backends.native.schedule.planning import merge_and_split, schedule_nests
@@ -41,6 +42,8 @@ def _has_own_code(op: Op) -> bool:
     definition = definition_of(op)
     if definition and definition.elementwise:
         return has_scalar_form(op.kind, op.operands[-1].type.dtype)
+    if op.kind in ("fft", "rfft", "irfft"):
+        return has_known_length(op)
     return op.kind == "top_k" or (op.kind in ("softmax", "log_softmax") and op.result.type.dtype == F32)
 
 

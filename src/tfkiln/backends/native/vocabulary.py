@@ -18,8 +18,10 @@ WINDOWS = _define("windows")
 """windows(x) {strides, dilations}: (batch, *spatial, channels) as (batch, *positions, *window, channels)."""
 FITTED = _define("fitted")
 """fitted(x) {axis, size}: `x` itself if it is at least `size` long on `axis`, or else zeros that are."""
-SMALLEST = _define("smallest")
-"""smallest(keys): the positions of the smallest along the last axis, as many as the result is long."""
+ORDER = _define("order")
+"""order(x) {descending}: the positions of the first in order along the last axis, and the scratch for finding them."""
+FOURIER = _define("fourier")
+"""fourier(x, roots) {kind, scratch_floats}: one of the transforms of `support/fourier.h`, along the last axis."""
 DOT = _define("dot")
 """dot(x, y) {space, axes}: `x` times `y`, both broadcast to `space`, summed over `axes` with no rounding between."""
 QUICK_EXP = _define("quick_exp")

@@ -45,11 +45,19 @@ Step: TypeAlias = Callable[[Frame], None]
 
 
 class Interpreter:
-    """Takes `function` over. `host_kernel` gives the kernel of each op that is not core's."""
+    """Takes `function` over. `host_kernel` gives the kernel of each op that is not core's.
 
-    def __init__(self, function: Function, host_kernel: Callable[[Op], Kernel] | None = None) -> None:
+    `observe` is told of each op without regions once it has run, with the sizes that are bound by then.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        host_kernel: Callable[[Op], Kernel] | None = None,
+        observe: Callable[[Op, dict[str, int]], None] | None = None,
+    ) -> None:
         legalise(function, _can_evaluate)
-        self._host_kernel = host_kernel
+        self._host_kernel, self._observe = host_kernel, observe
         self._slots = {value: slot for slot, value in enumerate(_values_of(function))}
         self._constants = [value.constant for value in self._slots][len(function.arguments) :]
         self._steps = [
@@ -80,6 +88,8 @@ class Interpreter:
         for op in block.ops()[:-1]:
             if op.role is not Role.CONSTANT:
                 steps += self._op(op, dying[op])
+                if self._observe and op.results and not op.regions:
+                    steps.append(partial(_report, self._observe, op))
                 if dead := [self._slots[value] for value in dying[op] if _is_worth_freeing(value)]:
                     steps.append(partial(_free, dead))
         return steps
@@ -214,6 +224,10 @@ class Interpreter:
 def _run(steps: Sequence[Step], frame: Frame) -> None:
     for step in steps:
         step(frame)
+
+
+def _report(observe: Callable[[Op, dict[str, int]], None], op: Op, frame: Frame) -> None:
+    observe(op, frame.sizes)
 
 
 def _free(slots: Sequence[int], frame: Frame) -> None:

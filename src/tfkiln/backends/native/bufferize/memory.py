@@ -29,6 +29,8 @@ class Buffer:
     slot: int = -1
     offset: int | None = None
     """Where it begins in its slot, if it is one of those packed."""
+    result: int | None = None
+    """The function's result that it is, if the caller may supply its memory and so spare a copy."""
 
 
 class MemoryPlan:
@@ -46,6 +48,11 @@ class MemoryPlan:
         buffers = list(dict.fromkeys(self.buffers.values()))
         self.packed_bytes = _pack(list(filter(_can_be_packed, buffers))) if function.attrs.get(BUDGETED) else 0
         self.slot_count = _share_slots(buffers)
+        for index, result in reversed(list(enumerate(function.results))):
+            buffer = self.buffers.get(vocabulary.views_down(result)[-1])
+            if buffer and _is_all_of(result, buffer):
+                buffer.result = index
+        self.direct_results = [buffer.result for buffer in buffers if buffer.result is not None]
 
     def _place(self, op: Op) -> None:
         handed = [
@@ -100,6 +107,20 @@ def stored_shape(value: Value) -> Shape:
 
 def stored_bytes(value: Value) -> Dim:
     return product(stored_shape(value)) * max(value.type.dtype.bits // 8, 1)
+
+
+def _is_all_of(result: Value, buffer: Buffer) -> bool:
+    """Whether the buffer gets its memory once, outside any region, and holds nothing but `result`."""
+    size = stored_bytes(result)
+    if buffer.offset is not None or buffer.is_exchanged or not result.type.dtype.is_numeric:
+        return False
+    return all(
+        value.op
+        and not (value.op.regions or value.op.binds)
+        and value.block is result.block
+        and stored_bytes(value) == size
+        for value in buffer.values
+    )
 
 
 def _as_exchanges(moves: list[tuple[Buffer, Buffer]]) -> list[tuple[Buffer, Buffer]]:

@@ -7,6 +7,8 @@ from tfkiln.ir import Block, Function, Op, Role, Value
 
 
 def insert_copies(function: Function) -> None:
+    for result in function.results:
+        _prefer_own_memory(result)
     everything = list(function.walk())
     order = {op: position for position, op in enumerate(everything)}
     readers: defaultdict[Value, list[Op]] = defaultdict(list)
@@ -22,6 +24,14 @@ def insert_copies(function: Function) -> None:
         op.set_operands(operands)
     finish = function.body.terminator
     finish.set_operands([value if _outlives_call(value) else _copy(value, finish) for value in finish.operands])
+
+
+def _prefer_own_memory(result: Value) -> None:
+    """A result that might only have been a view would be copied even when it was not. So it is always computed."""
+    for value in vocabulary.views_down(result):
+        if value.op and "unless_dense" in value.op.attrs:
+            del value.op.attrs["unless_dense"]
+            return
 
 
 def _copy(value: Value, before: Op) -> Value:

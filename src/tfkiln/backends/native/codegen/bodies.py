@@ -1,6 +1,6 @@
 """The statements at one point of a loop nest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -78,7 +78,7 @@ class Body:
 
     def store(self, store: Store) -> None:
         """A scatter's row is for the caller to check."""
-        access, dtype = store.access, store.access.value.type.dtype
+        access, dtype = store.access, self.nest.nodes[store.node].dtype
         as_vector = self.vector_loop is not None and access.position.strides[self.vector_loop] != 0
         rows = [f"(int64_t)t{store.scatter.picked} * {self.names.size(store.scatter.stride)}"] if store.scatter else []
         element, value = self.element(access, dtype, rows), self.operand(store.node, as_vector)
@@ -87,6 +87,21 @@ class Body:
             self.lines.add(f"const __auto_type old = {old};")
             value = self.apply(store.scatter.combine, dtype, ["old", value], dtype, as_vector)
         statement = self._put(access, dtype, element, value) if as_vector else f"{element} = {value};"
+        self._add_store(store, statement)
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """The two parts of a complex vector go out together, so that whole vectors are written."""
+        pending = list(stores)
+        while pending:
+            store = pending.pop(0)
+            (value, position), dtype = store.access, self.nest.nodes[store.node].dtype
+            if dtype == value.type.dtype or self.vector_loop is None or position.strides[self.vector_loop] != 2:
+                self.store(store)
+                continue
+            parts = ", ".join(self.operand(part.node, as_vector=True) for part in (store, pending.pop(0)))
+            self._add_store(store, f"VPUT_PAIRS(&{self.element(store.access, dtype)}, left, {parts});")
+
+    def _add_store(self, store: Store, statement: str) -> None:
         self.lines.add(statement if store.room == 0 else f"if ({self.names.size(store.room)} >= 0) {statement}")
 
     def element(self, access: Access, dtype: DType, rows: Iterable[str] = ()) -> str:
@@ -98,7 +113,7 @@ class Body:
         if dtype == value.type.dtype:
             return f"{self.names.address(value, position.offset)}[{' + '.join(moves) or 0}]"
         moves.append(self.names.size(position.offset))
-        return f"((const {c_type(dtype)} *){self.names.address(value)})[{' + '.join(moves)}]"
+        return f"(({c_type(dtype)} *){self.names.address(value)})[{' + '.join(moves)}]"
 
     def _moves(self, position: Position, start: tuple[int, str] | None = None) -> list[str]:
         moves = []

@@ -28,11 +28,13 @@ def write_function(unit: Unit, name: str, function: Function, memory: MemoryPlan
     """Add a `kiln_routine` to `unit`. `labels` name its arguments in messages."""
     scope = Scope(unit, memory)
     unit.slot_count = max(unit.slot_count, memory.slot_count)
-    scratch = max((op.attrs["call"].scratch_floats for op in function.walk() if op.name == KERNEL), default=0)
+    scratch = max(map(_scratch_floats, function.walk()))
+    unit.scratch_floats = max(unit.scratch_floats, scratch)
     with scope.sizes.scope(
         f"KILN_API kiln_status {name}(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *outputs)"
     ):
         scope.lines.add(*_AT_HAND, "kiln_thread thread[1];")
+        scope.lines.add(*(f"void *result{index} = NULL;" for index in memory.direct_results))
         _take_inputs(scope, function.arguments, labels)
         scope.lines.add(f"KILN_TRY(kiln_begin(context, {scratch}, thread));")
         if memory.packed_bytes:
@@ -44,6 +46,11 @@ def write_function(unit: Unit, name: str, function: Function, memory: MemoryPlan
                 scope.lines.add(f"outputs[{at}].shape[{axis}] = {scope.size(dim)};")
         scope.lines.add("return KILN_OK;")
     unit.functions.append(str(scope.lines))
+
+
+def _scratch_floats(op: Op) -> int:
+    """What each thread needs."""
+    return int(op.attrs["call"].scratch_floats if op.name == KERNEL else op.attrs.get("scratch_floats", 0))
 
 
 def _take_inputs(scope: Scope, arguments: Sequence[Value], labels: Sequence[str]) -> None:
@@ -82,7 +89,11 @@ def _work_of(op: Op) -> str:
         return str(op.attrs["call"].function).removeprefix("kiln_")
     if op.name == vocabulary.NEST and chain_of(op).stages[0].extents:
         return f"loop({'; '.join(stage.summary for stage in chain_of(op).stages)})"
-    return op.kind if op.name in (vocabulary.COPY, vocabulary.SMALLEST, "core.nonzero", "core.grow") else ""
+    return (
+        op.kind
+        if op.name in (vocabulary.COPY, vocabulary.ORDER, vocabulary.FOURIER, "core.nonzero", "core.grow")
+        else ""
+    )
 
 
 def _sizes_passed(scope: Scope, op: Op, sources: Sequence[Value], targets: Sequence[Value]) -> dict[str, str]:

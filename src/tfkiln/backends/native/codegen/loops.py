@@ -197,8 +197,7 @@ class LoopWriter:
             self.lines.add(f"kiln_copy_matrix({places}, {sizes}, {width_of(dtype)});")
 
     def _point(self) -> None:
-        for store in self.point_stores:
-            self.body.store(store)
+        self.body.store_all(self.point_stores)
 
     # A reduction keeps its state in `a`, which has an entry for each copy of the body and lives in registers. One that
     # runs in blocks adds that to `s`, which has an entry for each place in the tile, and `e` has what that loses.
@@ -342,5 +341,4 @@ class LoopWriter:
                 else:
                     self.body.define(reducer.number, state[-1])
             self.body.compute(self.nest.needed_for(store.node for store in self.final_stores))
-            for store in self.final_stores:
-                self.body.store(store)
+            self.body.store_all(self.final_stores)

@@ -48,6 +48,8 @@ class Scope:
 
     def memory_of(self, value: Value) -> str:
         buffer = self.memory.buffers[value]
+        if buffer.result is not None:
+            return f"result{buffer.result}"
         start = f"slots[{buffer.slot}].data"
         return f"(void *)((char *){start} + {buffer.offset})" if buffer.offset else start
 
@@ -74,4 +76,8 @@ class Scope:
         """A packed buffer has had its room since the call began."""
         if (buffer := self.memory.buffers[value]).offset is None:
             size = self.sizes.bytes(stored_shape(value), width_of(value.type.dtype))
-            self.lines.add(f"KILN_TRY(kiln_reserve(context, {buffer.slot}, {size}, {kept}));")
+            if buffer.result is None:
+                self.lines.add(f"KILN_TRY(kiln_reserve(context, {buffer.slot}, {size}, {kept}));")
+            else:
+                place = f"{buffer.result}, &{self.memory_of(value)}"
+                self.lines.add(f"KILN_TRY(kiln_reserve_result(context, {buffer.slot}, {size}, {place}));")

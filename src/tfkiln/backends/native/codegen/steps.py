@@ -12,6 +12,7 @@ from tfkiln.backends.native.codegen.scopes import Scope
 from tfkiln.backends.native.codegen.text import string_literal
 from tfkiln.backends.native.schedule.nest_ops import chain_of, updates_of
 from tfkiln.backends.native.select import KERNEL
+from tfkiln.core.elementwise import real_dtype
 from tfkiln.ir import Dim, Op, Shape, Value
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import I64
@@ -91,8 +92,7 @@ def _nest(scope: Scope, op: Op) -> None:
     with scope.sizes.scope():
         body = Body(nest, scope, scope.lines)
         body.compute(range(len(nest.nodes)))
-        for store in nest.stores:
-            body.store(store)
+        body.store_all(nest.stores)
 
 
 def _call_chain(scope: Scope, op: Op) -> None:
@@ -117,20 +117,46 @@ def _moves_anything(scope: Scope, op: Op) -> str:
 def _kernel(scope: Scope, op: Op) -> None:
     call, unit = op.attrs["call"], scope.unit
     unit.sources.update(call.sources)
-    unit.scratch_floats = max(unit.scratch_floats, call.scratch_floats)
     for result in op.results:
         scope.make_room(result)
     operands, results = ([scope.address(value) for value in values] for values in (op.operands, op.results))
     _unless_empty(scope, op.results[0].type.shape, call.render("thread", operands, results, scope.size))
 
 
-@writes(vocabulary.SMALLEST)
-def _smallest(scope: Scope, op: Op) -> None:
-    (keys,), (*rows, count) = op.operands, op.result.type.shape
+def _call_with_layer(scope: Scope, op: Op, function: str, layer: str, **fields: str) -> None:
+    listed = ", ".join(f".{name} = {text}" for name, text in fields.items())
+    _unless_empty(scope, op.results[0].type.shape, f"{function}(thread, &({layer}){{{listed}}});")
+
+
+@writes(vocabulary.ORDER)
+def _order(scope: Scope, op: Op) -> None:
+    (x,), (positions, scratch) = op.operands, op.results
+    (*rows, columns), (groups, room, _) = x.type.shape, scratch.type.shape
     scope.unit.sources.add("ordering.c")
+    for result in op.results:
+        scope.make_room(result)
+    sizes = {
+        "rows": product(rows),
+        "columns": columns,
+        "count": positions.type.shape[-1],
+        "groups": groups,
+        "room": room,
+    }
+    fields = {name: scope.size(size) for name, size in sizes.items()}
+    fields |= {"x": scope.address(x), "positions": scope.address(positions), "scratch": scope.address(scratch)}
+    fields |= {"type": f"KILN_ORDER_{x.type.dtype.name.upper()}", "is_descending": str(int(op.attrs["descending"]))}
+    _call_with_layer(scope, op, "kiln_order", "kiln_order_layer", **fields)
+
+
+@writes(vocabulary.FOURIER)
+def _fourier(scope: Scope, op: Op) -> None:
+    x, roots = op.operands
+    scope.unit.sources.add("fourier.c")
     scope.make_room(op.result)
-    sizes = ", ".join(map(scope.size, (product(rows), keys.type.shape[-1], count)))
-    scope.lines.add(f"kiln_smallest({scope.address(keys)}, {sizes}, {scope.address(op.result)});")
+    fields = {"kind": f"KILN_{op.attrs['kind'].upper()}", "half_scratch": str(op.attrs["scratch_floats"] * 4 // 2)}
+    fields |= {"rows": scope.size(product(x.type.shape[:-1])), "length": scope.size(roots.type.shape[0])}
+    fields |= {"roots": scope.address(roots), "x": scope.address(x), "y": scope.address(op.result)}
+    _call_with_layer(scope, op, f"kiln_fourier_{real_dtype(x.type.dtype)}", "kiln_fourier_layer", **fields)
 
 
 @writes("core.nonzero")

@@ -1,8 +1,8 @@
-"""Computes with the parts of complex numbers where a nest stores only real ones, so that it can use vectors."""
+"""Computes with the parts of complex numbers wherever their arithmetic is simple, so that a nest can use vectors."""
 
 from dataclasses import replace
 
-from tfkiln.backends.native.schedule.nests import Nest, NestBuilder, Node, Position
+from tfkiln.backends.native.schedule.nests import Access, Nest, NestBuilder, Node, Position
 from tfkiln.core.elementwise import real_dtype
 
 
@@ -25,7 +25,21 @@ def with_real_arithmetic(nest: Nest) -> Nest:
         return number
 
     body.take(nest, place)
+    whole_stores, body.stores = body.stores, []
+    for store in whole_stores:
+        if store.node in parts and not store.scatter:
+            value, position = store.access
+            for node, part in zip(parts[store.node], _part_positions(position), strict=True):
+                body.stores.append(replace(store, access=Access(value, part), node=node))
+        else:
+            body.stores.append(store)
     return body.finish(nest).pruned()
+
+
+def _part_positions(position: Position) -> list[Position]:
+    """Counted in reals."""
+    strides, rows = (tuple(2 * step for step in steps) for steps in (position.strides, position.rows))
+    return [Position(2 * position.offset + part, strides, rows) for part in (0, 1)]
 
 
 def _parts_of(body: NestBuilder, node: Node, operands: list[tuple[int, ...]]) -> tuple[int, ...] | None:
@@ -36,10 +50,13 @@ def _parts_of(body: NestBuilder, node: Node, operands: list[tuple[int, ...]]) ->
 
     if node.kind == "complex":
         return node.operands
-    if node.kind == "load" and (at := node.position):
-        strides, rows = (tuple(2 * step for step in steps) for steps in (at.strides, at.rows))
-        positions = (Position(2 * at.offset + part, strides, rows) for part in (0, 1))
-        return tuple(body.add(replace(node, dtype=dtype, position=position)) for position in positions)
+    if node.kind == "load":
+        return tuple(body.add(replace(node, dtype=dtype, position=at)) for at in _part_positions(node.access.position))
+    if node.kind == "literal":
+        middle = len(node.detail) // 2
+        return tuple(
+            body.add(Node("literal", dtype, detail=part)) for part in (node.detail[:middle], node.detail[middle:])
+        )
     if len(operands) < len(node.operands):
         return None
     if node.kind in ("neg", "add", "sub"):

@@ -141,7 +141,7 @@ class _Estimate:
             return times * plain + missing
         if strides[vector] == 1:
             return times * (plain + self.partial * _PARTIAL_VECTOR * plain * 2) + missing
-        if strides[vector] in (-1, 2) and plain < 1:
+        if strides[vector] in (-1, 2) and (plain < 1 or access.value.type.dtype.is_complex):
             return times * 2
         return (times * (plain + 0.4) + missing) * self.lanes
 

@@ -6,18 +6,20 @@ from typing import Any
 
 from tfkiln import core
 from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native.schedule import fourier
 from tfkiln.core import Builder, Tensor, with_dim
 from tfkiln.core.elementwise import broadcast_shapes
 from tfkiln.ir import Dim, DType, Op, Shape, TensorType
-from tfkiln.ir.dims import max_dim, min_dim, provably_le
-from tfkiln.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64
+from tfkiln.ir.dims import max_dim, min_dim, product, provably_le
+from tfkiln.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64
 from tfkiln.rewrite.driver import Rules
 
 INDEXING = Rules()
 """Applied before kernels are chosen, so that they read windows where those lie."""
-REMAINDER = Rules(INDEXING)
+REMAINDER = Rules(INDEXING, fourier.rules)
 
 _TOP_BIT = 1 << 63
+_HEAPS_IN_A_ROW, _MOST_ROW_GROUPS = 16, 32
 
 
 def _insert(b: Builder, name: str, operands: Sequence[Tensor], dtype: DType, shape: Shape, **attrs: Any) -> Tensor:
@@ -127,10 +129,10 @@ def multiply_parts(b: Builder, op: Op) -> Tensor | None:
         return None
     (p, q), (r, s) = ((core.real(x), core.imag(x)) for x in b.operands(op))
 
-    def product(x: Tensor, y: Tensor) -> Tensor:
+    def times(x: Tensor, y: Tensor) -> Tensor:
         return b.emit("matmul", x, y, **op.attrs)
 
-    return core.make_complex(product(p, r) - product(q, s), product(p, s) + product(q, r))
+    return core.make_complex(times(p, r) - times(q, s), times(p, s) + times(q, r))
 
 
 @REMAINDER.on("matmul")
@@ -165,26 +167,34 @@ def expand_softmax(b: Builder, op: Op) -> Tensor:
     return weights * (1 / total) if op.kind == "softmax" else shifted - core.log(total)
 
 
-def _sort_keys(x: Tensor) -> Tensor:
-    """Unsigned integers in the order of `x`, with NaN last and the two zeros equal."""
-    if x.dtype.kind in ("bool", "uint"):
-        return x.astype(U64)
-    if x.dtype.is_integer:
-        return core.bitcast(x.astype(I64), U64) ^ _TOP_BIT
-    wide = x.astype(F64)
-    bits = core.bitcast(abs(wide), U64)
-    return core.select(core.equal(wide, wide), core.select(wide < 0, _TOP_BIT - bits, _TOP_BIT + bits), U64.highest)
+def _sortable(x: Tensor) -> Tensor:
+    """In the same order, and of one of the types that `support/ordering.h` takes."""
+    if x.dtype == U64:
+        return core.bitcast(x ^ _TOP_BIT, I64)
+    if x.dtype.is_float:
+        return _accumulable(x)
+    return x.astype(I64 if x.dtype in (U32, I64) else I32)
+
+
+def _first_in_order(x: Tensor, count: Dim, descending: bool) -> Tensor:
+    """A few are selected with heaps, and more by sorting the whole row. The size of the scratch tells which."""
+    *outer, columns = x.shape
+    room = min_dim(columns, _HEAPS_IN_A_ROW * count) if descending else columns
+    scratch = TensorType(U64, (min_dim(product(outer), _MOST_ROW_GROUPS), room, 2))
+    types = [TensorType(I32, (*outer, count)), scratch]
+    return x.builder.insert(vocabulary.ORDER, [_sortable(x)], types, {"descending": descending})[0]
 
 
 @REMAINDER.on("argsort")
-def sort_by_keys(b: Builder, op: Op) -> Tensor:
-    return _insert(b, vocabulary.SMALLEST, [_sort_keys(b.wrap(op.operands[0]))], I32, op.result.type.shape)
+def sort_rows(b: Builder, op: Op) -> Tensor:
+    (x,) = b.operands(op)
+    return _first_in_order(x, x.shape[-1], descending=False)
 
 
 @REMAINDER.on("top_k")
-def select_by_keys(b: Builder, op: Op) -> list[Tensor]:
+def select_largest(b: Builder, op: Op) -> list[Tensor]:
     (x,) = b.operands(op)
-    positions = _insert(b, vocabulary.SMALLEST, [~_sort_keys(x)], I32, op.results[1].type.shape)
+    positions = _first_in_order(x, op.attrs["k"], descending=True)
     return [core.gather(x, positions, -1, batch_dims=x.rank - 1), positions]
 
 

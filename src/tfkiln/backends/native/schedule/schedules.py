@@ -110,6 +110,8 @@ def packed_rows(nest: Nest, spans: Sequence[Dim], schedule: Schedule, access: Ac
     loops = [loop for loop in moving_loops(access.position) if loop in inside]
     if schedule.vector not in schedule.tiles or schedule.vector not in loops or len(loops) != 2 or access.position.rows:
         return None
+    if access.value.type.dtype.is_complex:
+        return None
     (other,) = (loop for loop in loops if loop != schedule.vector)
     stores = [store for store in nest.stores if store.access == access]
     if any(store.room != 0 or nest.folds for store in stores) or (nest.folds and other < nest.kept):

@@ -1,8 +1,12 @@
 /* Makes a generated function a Python built-in. It uses only CPython's stable ABI, which is declared here so that no
  * Python headers need be installed. */
 #include <stdlib.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "context.h"
+#include "sizes.h"
 
 typedef struct PyObject PyObject;
 
@@ -50,7 +54,7 @@ typedef struct {
     int inputs, outputs, dimensions, slots, threads;
     int least_rows; /* In a part of the batch that one thread runs by itself. 0 if the batch may not be parted. */
     kiln_workers *workers;
-    PyObject *dtypes, *empty, *make_dense, *error;
+    PyObject *dtypes, *empty, *adopt, *make_dense, *error;
     PyObject *check; /* Raises if the call should stop. */
 } kiln_program;
 
@@ -64,6 +68,7 @@ typedef struct instance {
     const kiln_program *program;
     exception raised; /* By Python code that the present call has run. */
     uint64_t last_used;
+    void **results; /* For each output, the block that the present call has allocated for it, if any. */
     struct instance *next;
     struct instance *parts[KILN_MAX_THREADS]; /* For parts of a batch, each on one of this instance's threads. */
     kiln_slot slots[];
@@ -106,14 +111,30 @@ static bool call_host(void *user, int64_t session, int64_t number, int64_t *word
     return answered;
 }
 
+/* A large output is computed in the memory that its array will have. Copying a small one costs less than that. */
+enum { LEAST_UNCOPIED_BYTES = 128 << 10, PAGE = 4 << 10, HUGE_PAGE = 2 << 20 };
+
+static void *allocate_result(void *user, int index, int64_t bytes) {
+    if (bytes < LEAST_UNCOPIED_BYTES || bytes >= KILN_LARGEST) return NULL;
+    void *block = ((instance *)user)->results[index] = malloc(bytes + KILN_CACHE_LINE);
+#ifdef MADV_HUGEPAGE /* As NumPy does for its own arrays. */
+    if (block && bytes >= 2 * HUGE_PAGE) madvise(kiln_aligned(block, PAGE), bytes - PAGE, MADV_HUGEPAGE);
+#endif
+    return block ? kiln_aligned(block, KILN_CACHE_LINE) : NULL;
+}
+
+static void free_result(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, NULL)); }
+
 /* A part of a batch is cancelled with the `whole`, which is NULL for any other instance. */
 static instance *new_instance(const kiln_program *program, instance *whole) {
     instance *made;
-    const size_t bytes = sizeof(instance) + program->slots * sizeof(kiln_slot);
+    const size_t bytes = sizeof(instance) + program->slots * sizeof(kiln_slot) + program->outputs * sizeof(void *);
     if (posix_memalign((void **)&made, _Alignof(instance), bytes)) return NULL;
     kiln_context *context = &((instance *)memset(made, 0, bytes))->context;
     made->program = program;
+    made->results = (void **)(made->slots + program->slots);
     context->allocator = kiln_heap();
+    context->allocate_result = whole ? NULL : allocate_result;
     context->may_shrink = true;
     context->slots = made->slots;
     context->slot_count = program->slots;
@@ -154,6 +175,10 @@ static instance *take_instance(binding *self) {
 
 /* The outputs have been copied, so what an unusually large call took goes back at once. */
 static void put_instance_back(binding *self, instance *used) {
+    for (int i = 0; i < self->program.outputs; i++) {
+        free(used->results[i]);
+        used->results[i] = NULL;
+    }
     kiln_tidy(&used->context);
     for (int i = 0; i < KILN_MAX_THREADS && used->parts[i]; i++)
         kiln_tidy(&used->parts[i]->context);
@@ -193,8 +218,21 @@ static ptrdiff_t bytes_in(const kiln_program *program, int index, const kiln_ten
     return bytes;
 }
 
+/* The array that takes over the block in which an output lies. */
+static PyObject *adopt_output(instance *self, int index, const kiln_tensor *tensor, PyObject *shape, PyObject *dtype) {
+    PyObject *owner = PyCapsule_New(self->results[index], NULL, free_result);
+    if (!owner) return NULL;
+    self->results[index] = NULL;
+    const ptrdiff_t bytes = bytes_in(self->program, self->program->inputs + index, tensor, 0);
+    PyObject *array =
+        PyObject_CallFunction(self->program->adopt, "OnnOO", owner, (ptrdiff_t)tensor->data, bytes, shape, dtype);
+    Py_DecRef(owner);
+    return array;
+}
+
 /* The parts' results, joined along the first axis. */
-static PyObject *copy_output(const kiln_program *program, int index, const part *parts, int count) {
+static PyObject *copy_output(instance *whole, int index, const part *parts, int count) {
+    const kiln_program *program = whole->program;
     const int place = program->inputs + index, rank = program->ranks[place];
     PyObject *shape = PyTuple_New(rank), *dtype = PyTuple_GetItem(program->dtypes, index);
     if (!shape) return NULL;
@@ -203,6 +241,11 @@ static PyObject *copy_output(const kiln_program *program, int index, const part 
         for (int i = 0; i < (axis ? 1 : count); i++)
             size += parts[i].tensors[place].shape[axis];
         PyTuple_SetItem(shape, axis, PyLong_FromLongLong(size));
+    }
+    if (whole->results[index]) {
+        PyObject *adopted = adopt_output(whole, index, &parts->tensors[place], shape, dtype);
+        Py_DecRef(shape);
+        return adopted;
     }
     PyObject *array = PyObject_CallFunctionObjArgs(program->empty, shape, dtype, NULL);
     Py_DecRef(shape);
@@ -220,10 +263,11 @@ static PyObject *copy_output(const kiln_program *program, int index, const part 
     return array;
 }
 
-static PyObject *copy_outputs(const kiln_program *program, const part *parts, int count) {
+static PyObject *copy_outputs(instance *whole, const part *parts, int count) {
+    const kiln_program *program = whole->program;
     PyObject *arrays = PyTuple_New(program->outputs);
     for (int index = 0; arrays && index < program->outputs; index++) {
-        PyObject *array = copy_output(program, index, parts, count);
+        PyObject *array = copy_output(whole, index, parts, count);
         if (!array) {
             Py_DecRef(arrays);
             return NULL;
@@ -305,7 +349,7 @@ static PyObject *run_in_parts(const kiln_program *program, instance *whole, cons
     for (int i = 0; i < count; i++)
         if (parts[i].status)
             return count > 1 ? run_in_parts(program, whole, views, 1) : raise_failure(whole, whole->context.message);
-    return copy_outputs(program, parts, count);
+    return copy_outputs(whole, parts, count);
 }
 
 static PyObject *run(binding *self, const Py_buffer *views) {

@@ -160,6 +160,14 @@ KILN_API kiln_status kiln_reserve(kiln_context *context, int number, int64_t byt
     return KILN_OK;
 }
 
+KILN_API kiln_status kiln_reserve_result(kiln_context *context, int slot, int64_t bytes, int index, void **data) {
+    *data = context->allocate_result ? context->allocate_result(context->cancellation.user, index, bytes) : NULL;
+    if (*data) return kiln_poll(context);
+    KILN_TRY(kiln_reserve(context, slot, bytes, 0));
+    *data = context->slots[slot].data;
+    return KILN_OK;
+}
+
 KILN_API kiln_status kiln_poll(kiln_context *context) {
     if (!kiln_is_cancelled(&context->pool)) return KILN_OK;
     return kiln_fail(context, KILN_CANCELLED, "the call was cancelled", 0, NULL);

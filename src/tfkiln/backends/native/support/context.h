@@ -37,6 +37,10 @@ enum { KILN_SCRATCH_SLOT = 0, KILN_MESSAGE_BYTES = 1024 };
 /* A call back to the program, for an op that only it can run. Says whether that succeeded. */
 typedef bool kiln_host_function(void *user, int64_t session, int64_t number, int64_t *words);
 
+/* Memory for output number `index` that its caller will keep, so that it need not be copied out of the arena. NULL
+ * leaves the output in the arena. */
+typedef void *kiln_result_allocator(void *user, int index, int64_t bytes);
+
 /* Slots lie side by side in one arena. One that turns out too small moves to a block of its own, and before the next
  * call an arena is made that holds them all again. So calls of sizes that have been seen allocate nothing. */
 typedef struct {
@@ -51,7 +55,8 @@ typedef struct {
     int slot_count;
     kiln_pool pool;
     kiln_cancellation cancellation;
-    kiln_host_function *call_host; /* It gets the cancellation's `user`. */
+    kiln_host_function *call_host;          /* It gets the cancellation's `user`. */
+    kiln_result_allocator *allocate_result; /* It gets the cancellation's `user`, and may be NULL. */
     const void *const *constants;
     double *seconds;  /* For each step, if the code was generated to time them. */
     atomic_bool lock; /* Loops that run side by side may both grow a slot, or both fail. */
@@ -86,6 +91,9 @@ KILN_API kiln_status kiln_begin(kiln_context *context, int64_t scratch_floats, k
 
 /* Makes a slot hold at least `bytes`, of which the first `kept` stay as they are. */
 KILN_API kiln_status kiln_reserve(kiln_context *context, int slot, int64_t bytes, int64_t kept);
+
+/* As kiln_reserve, for the buffer that will be output number `index`. Sets `data` to where that lies. */
+KILN_API kiln_status kiln_reserve_result(kiln_context *context, int slot, int64_t bytes, int index, void **data);
 
 /* Fails if the call has been cancelled. Loops poll, and so does reserving a large buffer, which much work follows. */
 KILN_API kiln_status kiln_poll(kiln_context *context);

@@ -35,11 +35,9 @@ KILN_INLINE vdouble vfma64(vdouble a, vdouble b, vdouble c) {
 }
 
 KILN_INLINE vdouble vsqrt64(vdouble x) {
-#if KILN_AVX512
+#if KILN_AVX512 || KILN_AVX
     __asm__("vsqrtpd %1, %0" : "=v"(x) : "v"(x));
     return x;
-#elif KILN_AVX
-    return __builtin_ia32_sqrtpd256(x);
 #elif KILN_NEON
     return vsqrtq_f64(x);
 #else

@@ -15,11 +15,9 @@
     })
 
 KILN_INLINE vfloat vsqrt(vfloat x) {
-#if KILN_AVX512
+#if KILN_AVX512 || KILN_AVX
     __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
     return x;
-#elif KILN_AVX
-    return __builtin_ia32_sqrtps256(x);
 #elif KILN_NEON
     return vsqrtq_f32(x);
 #else

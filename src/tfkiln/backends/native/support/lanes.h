@@ -166,6 +166,16 @@ KILN_INLINE vfloat kiln_as_floats(const void *vector, size_t bytes) {
         }                                                                                                              \
     } while (0)
 
+/* The lanes of `a` and `b` in turn, as the parts of complex numbers lie. */
+#define VPUT_PAIRS(to, count, a, b)                                                                                    \
+    do {                                                                                                               \
+        const __auto_type even = (a);                                                                                  \
+        const __auto_type odd = (b);                                                                                   \
+        VPUT(to, 2 * (count), VSHUFFLE(even, odd, lane / 2 + lane % 2 * VLANES));                                      \
+        if (2 * (count) > VLANES)                                                                                      \
+            VPUT((to) + VLANES, 2 * (count) - VLANES, VSHUFFLE(even, odd, lane / 2 + lane % 2 * VLANES + VLANES / 2)); \
+    } while (0)
+
 /* A loop with 8-byte elements has half a register of 4-byte ones. These pass them to and from a function on whole ones.
  */
 #define VDOUBLED(type, x)                                                                                              \

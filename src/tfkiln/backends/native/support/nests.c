@@ -96,7 +96,7 @@ KILN_INLINE void copy_each(char *to, kiln_strides to_strides, const char *from, 
 
 KILN_API void kiln_copy_matrix(void *to, kiln_strides to_strides, const void *from, kiln_strides from_strides,
                                ptrdiff_t rows, ptrdiff_t columns, int width) {
-    if (!KILN_USES(kiln_copy_matrix)) return;
+    if (!KILN_USES(kiln_copy_matrix) && !KILN_USES(kiln_fourier_layer)) return;
     const bool has_blocks = kiln_least(rows, columns) * width >= 16;
     const bool by_columns = has_blocks ? from_strides.column != 1 && from_strides.row == 1 : rows > columns;
     if (by_columns) {
