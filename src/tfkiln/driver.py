@@ -54,7 +54,7 @@ def compile(program: Program, backend: Backend, settings: Settings, allow_read: 
         module = final_core(program, module, backend, settings)
         copy_weights(module)  # A checkpointed gradient is imported anew.
     else:
-        module = pipeline.prepare(module, program.instruments)
+        module = pipeline.prepare(module, program.instruments, backend.tf_passes())
     return Jit(module, backend, program.instruments, allow_read)
 
 

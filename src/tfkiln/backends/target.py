@@ -97,6 +97,8 @@ class Executable:
     call: Call
     host_ops: frozenset[str] = frozenset()
     image: Image | None = None
+    takes_any_strings: bool = False
+    """Whether `call` reads strings in every form of `formats.string_arrays`, as code loaded from an image must."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,12 @@ from tfkiln import pipeline
 from tfkiln.analysis.memory import memory_profile
 from tfkiln.api import Model
 from tfkiln.backends.table import BACKENDS
+from tfkiln.backends.target import Backend
 from tfkiln.errors import BlockedError, Blocker, Error
-from tfkiln.ir import OPEN, Function, Module, Op, Role, Signature, TensorType
-from tfkiln.ir.cloning import clone_function
+from tfkiln.ir import OPEN, Function, Module, Op, Role, Signature, Stage, TensorType
+from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.reports.tables import size_text, table
-from tfkiln.rewrite.passes import collector_paused
+from tfkiln.rewrite.passes import collector_paused, run_passes
 
 _VARIABLES_SHOWN = 12
 
@@ -33,6 +34,7 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
             blockers += pipeline.blockers_of(key, error)
             lowered = None
         signatures[key] = _signature(signature, source, lowered, bounds)
+        signatures[key]["placement"] = _placement(prepared, lowered) if lowered else {}
     goal = "compiling"
     if target and not blockers:
         goal, blockers = _blockers_for(model, target, bounds)
@@ -54,7 +56,6 @@ def _signature(signature: Signature, source: Function, lowered: Function | None,
         "layers": _layers(source),
         "core_ops": _counts(lowered.walk()) if lowered else {},
         "memory": _memory(lowered, bounds) if lowered else [],
-        "placement": _placement(lowered) if lowered else {},
     }
 
 
@@ -94,11 +95,11 @@ def _memory(function: Function, bounds: Mapping[str, int]) -> list[dict[str, Any
     return [{"layer": str(op.location), "bytes": live} for op, live in profile.items() if op.role is not Role.CONSTANT]
 
 
-def _placement(function: Function) -> dict[str, Any]:
+def _placement(prepared: Module, function: Function) -> dict[str, Any]:
     placement = {}
     for backend in [key for key in BACKENDS if key != "reference"]:
         with collector_paused():
-            found = BACKENDS[backend]().partition(clone_function(function))
+            found = BACKENDS[backend]().partition(_as_compiled(prepared, function, BACKENDS[backend]()))
         placement[backend] = {
             "clusters": [_counts(cluster.walk()) for cluster in found.clusters],
             "host": [
@@ -106,6 +107,15 @@ def _placement(function: Function) -> dict[str, Any]:
             ],
         }
     return placement
+
+
+def _as_compiled(prepared: Module, function: Function, backend: Backend) -> Function:
+    """A back end's own passes concern tables, which only a model with an initializer has."""
+    if not (prepared.initializer and prepared.stage is Stage.PREPARED and backend.tf_passes()):
+        return clone_function(function)
+    module = clone_module(prepared)
+    run_passes(module, backend.tf_passes())
+    return pipeline.specialise(module, function.name)
 
 
 def _placement_text(backend: str, placement: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tfkiln.backends.target import Call
 from tfkiln.errors import Error, did_you_mean
+from tfkiln.formats.string_arrays import as_bytes, as_strings
 from tfkiln.ir import Array, DType, TensorType
 from tfkiln.ir.dims import substitute, symbol_name
 from tfkiln.ir.dtypes import STRING
@@ -22,14 +24,24 @@ def whole_feed(given: Any, named: Mapping[str, Any], inputs: Collection[str]) ->
 
 
 def gather_feed(feed: Mapping[str, Any], types: Mapping[str, TensorType], defaults: Mapping[str, Array]) -> list[Array]:
+    arrays = zip(gather_as_held(feed, types, defaults), types.values(), strict=True)
+    return [as_bytes(array) if type.dtype == STRING else array for array, type in arrays]
+
+
+def gather_as_held(
+    feed: Mapping[str, Any], types: Mapping[str, TensorType], defaults: Mapping[str, Array]
+) -> list[Array]:
+    """As `gather_feed`, but strings stay in the form that the caller holds them in."""
     expected = ", ".join(f"{name} ({type})" for name, type in types.items()) or "no inputs"
     for name in feed:
         if name not in types:
             raise Error(f"there is no input {name!r}.{did_you_mean(name, types)} The model takes {expected}.")
     if missing := [name for name in types if name not in feed and name not in defaults]:
         raise Error(f"{', '.join(map(repr, missing))} must be fed. The model takes {expected}.")
+    given = {**defaults, **feed}
     arrays = [
-        as_array(name, feed[name] if name in feed else defaults[name], type.dtype) for name, type in types.items()
+        as_strings(name, given[name]) if type.dtype == STRING else as_array(name, given[name], type.dtype)
+        for name, type in types.items()
     ]
     check_shapes(types, arrays)
     return arrays
@@ -37,12 +49,12 @@ def gather_feed(feed: Mapping[str, Any], types: Mapping[str, TensorType], defaul
 
 def as_array(name: str, value: Any, dtype: DType) -> Array:
     """Floats may lose precision; an integer's value never changes."""
+    if dtype == STRING:
+        return as_bytes(as_strings(name, value))
     try:
-        given = np.asarray(value, object if dtype == STRING else None)
+        given = np.asarray(value)
     except ValueError as error:
         raise Error(f"{name!r} is not a rectangular array. Pad its rows to one length.") from error
-    if dtype == STRING:
-        return _as_bytes(name, given)
     if given.dtype == dtype.numpy:
         return np.require(given, requirements=["C", "A"])
     if given.dtype.kind in "OSU" or (given.dtype.kind == "c" and not dtype.is_complex):
@@ -55,11 +67,14 @@ def as_array(name: str, value: Any, dtype: DType) -> Array:
     return array
 
 
-def _as_bytes(name: str, given: Array) -> Array:
-    items = [item.encode() if isinstance(item, str) else item for item in given.flat]
-    if not all(isinstance(item, bytes) for item in items):
-        raise Error(f"{name!r} must be strings. Give bytes or str.")
-    return np.array(items, object).reshape(given.shape)
+def taking_any_strings(call: Call, types: Sequence[TensorType]) -> Call:
+    """`call` takes strings only as arrays of `bytes`. The result takes all that `gather_as_held` gives."""
+    are_strings = [type.dtype == STRING for type in types]
+
+    def converting(*arrays: Array) -> Sequence[Array]:
+        return call(*[as_bytes(x) if is_string else x for x, is_string in zip(arrays, are_strings, strict=True)])
+
+    return converting if any(are_strings) else call
 
 
 def fits(type: TensorType, array: Array) -> bool:

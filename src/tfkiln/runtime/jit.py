@@ -9,6 +9,7 @@ from tfkiln.backends.target import Backend
 from tfkiln.ir import Module, TensorType
 from tfkiln.passes.randomness import fresh_seed, seed_randomness
 from tfkiln.rewrite.passes import Instruments, collector_paused
+from tfkiln.runtime.feeds import taking_any_strings
 from tfkiln.runtime.host import Host
 from tfkiln.runtime.signatures import Build, CompiledSignature
 
@@ -34,9 +35,9 @@ class Jit:
             taken = [argument.type for argument in function.arguments]
             is_random = seed_randomness(function)
             code = backend.compile(function, self._host.kernel)
-        if is_random:
-            return Build(lambda *arrays: code.call(*arrays, fresh_seed()), taken, code.host_ops)
-        return Build(code.call, taken, code.host_ops, code.image)
+        call = (lambda *arrays: code.call(*arrays, fresh_seed())) if is_random else code.call
+        call = call if code.takes_any_strings else taking_any_strings(call, taken)
+        return Build(call, taken, code.host_ops, None if is_random else code.image)
 
     def reset(self, initializer: CompiledSignature | None) -> None:
         self._host.reset(initializer)

@@ -8,7 +8,7 @@ from tfkiln.backends.target import Call, Image
 from tfkiln.errors import Error
 from tfkiln.ir import OPEN, Array, Signature, TensorType
 from tfkiln.locks import forks_held_off
-from tfkiln.runtime.feeds import check_shapes, gather_feed, whole_feed
+from tfkiln.runtime.feeds import check_shapes, gather_as_held, whole_feed
 from tfkiln.runtime.variables import Variables
 
 _MOST_LAYOUTS_REMEMBERED = 256
@@ -79,7 +79,7 @@ class CompiledSignature:
             self._cached(self._builds, self._types)
 
     def _call_carefully(self, feed: Mapping[str, Any], layout: tuple[Any, ...]) -> dict[str, Array]:
-        arrays = gather_feed(feed, self.inputs, self._signature.defaults)
+        arrays = gather_as_held(feed, self.inputs, self._signature.defaults)
         call = self._code_for(arrays) if self._is_stateless else self._call_with_state
         if all(array is feed.get(name) for name, array in zip(self.inputs, arrays, strict=True)):
             if len(self._ready) >= _MOST_LAYOUTS_REMEMBERED:

@@ -13,8 +13,10 @@ from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.executable import ENTRY, Executable, Program, load
 from tfkiln.backends.native.schedule.costs import this_machine
 from tfkiln.backends.native.stages import lower
+from tfkiln.backends.native.text import crossing
 from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.ir import Array, Function, Location, Value
+from tfkiln.ir.dtypes import STRING
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ def build_program(function: Function, unit: Unit | None = None) -> Program:
     memory = lower(function, is_compact=BUDGETED in function.attrs, machine=this_machine())
     write_function(unit, "kiln_main", function, memory, labels)
     parts = plan_parts(function, batched) if batched else None
+    if any(value.type.dtype == STRING for value in (*function.arguments, *function.results)):
+        unit.sources.add(crossing.SOURCE)
     code = toolchain.shared_library(f"{source_text(unit)}\nkiln_routine *const {ENTRY} = kiln_main;\n", unit.sources)
     return Program(
         code, unit.constants, _outline(function.arguments), _outline(function.results), unit.slot_count, parts

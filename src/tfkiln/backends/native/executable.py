@@ -11,9 +11,11 @@ import numpy as np
 
 from tfkiln import cancellation
 from tfkiln.backends.native.loader import load_copy, shared_workers
+from tfkiln.backends.native.text.crossing import Crossing
 from tfkiln.backends.native.toolchain import Toolchain
 from tfkiln.backends.target import Image
 from tfkiln.errors import Error, InvalidError
+from tfkiln.formats.string_arrays import ADDRESS
 from tfkiln.ir import Array
 from tfkiln.ir.dtypes import dtype_named
 from tfkiln.locks import new_lock
@@ -61,7 +63,7 @@ class _Description(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("function", "constants", "seconds", "ranks", "widths", "batched")),
         *((name, ctypes.c_int) for name in ("inputs", "outputs", "dimensions", "slots", "threads", "least_rows")),
         ("workers", ctypes.c_void_p),
-        *((name, ctypes.py_object) for name in ("dtypes", "empty", "adopt", "make_dense", "error", "check")),
+        *((name, ctypes.py_object) for name in ("dtypes", "empty", "adopt", "make_dense", "error", "check", "finish")),
     )
 
 
@@ -95,7 +97,8 @@ def load(program: Program, threads: int | None = None, seconds: Array | None = N
     """A built-in function from arrays to a tuple of new arrays. It releases the GIL, and calls may overlap."""
     library, bridge, tensors = _load_code(program.code), load_bridge(), [*program.inputs, *program.outputs]
     constants = [make_dense(constant) for constant in program.constants]
-    dtypes = [dtype_named(name).numpy for name, _ in tensors]
+    dtypes = [ADDRESS if name == "string" else dtype_named(name).numpy for name, _ in tensors]
+    strings = Crossing(library, program.inputs, program.outputs)
     least_rows, batched = program.parts or (0, [])
     tables: dict[str, Any] = {
         "constants": np.array([constant.ctypes.data for constant in constants], np.uintp),
@@ -119,8 +122,9 @@ def load(program: Program, threads: int | None = None, seconds: Array | None = N
         adopt=_adopt,
         make_dense=make_dense,
         error=InvalidError,
+        finish=strings.finish if strings.outputs else None,
         check=cancellation.check,
     )
     bind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object)(("kiln_bind", bridge))
     executable: Executable = bind(ctypes.byref(description), (description, tables, constants, library))
-    return executable
+    return strings.around(executable)

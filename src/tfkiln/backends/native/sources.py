@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-FOLDERS = [Path(__file__).parent / name for name in ("kernels", "support")]
+FOLDERS = [Path(__file__).parent / name for name in ("kernels", "support", "text/kernels")]
 
 
 @cache

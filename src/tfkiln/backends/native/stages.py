@@ -1,6 +1,7 @@
 """The way from optimised core to ops that C is written for, and which ops can take it."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from tfkiln.backends.native import select
 from tfkiln.backends.native.bufferize.memory import MemoryPlan
@@ -12,6 +13,7 @@ from tfkiln.backends.native.schedule.fourier import has_known_length
 from tfkiln.backends.native.schedule.loop_fusion import fuse
 from tfkiln.backends.native.schedule.parallel_loops import pair_loops
 from tfkiln.backends.native.schedule.planning import merge_and_split, schedule_nests
+from tfkiln.backends.native.text.lowering import has_text_kernel, is_text_op, lower_text
 from tfkiln.core import definition_of
 from tfkiln.core.activations import ACTIVATIONS
 from tfkiln.ir import Function, Op, Value
@@ -23,7 +25,8 @@ from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 
 def partition_for_native(function: Function) -> Partition:
-    return partition_around_host_calls(function, Capabilities("native", accepts_alone, is_reentrant=True))
+    capabilities = Capabilities("native", cache(accepts_alone), is_reentrant=True, has_strings=True)
+    return partition_around_host_calls(function, capabilities)
 
 
 def _are_plain(values: Sequence[Value]) -> bool:
@@ -32,6 +35,8 @@ def _are_plain(values: Sequence[Value]) -> bool:
 
 def accepts_alone(op: Op) -> bool:
     """Whether `op` can become C, whatever its regions hold."""
+    if is_text_op(op):
+        return has_text_kernel(op)
     if not op.name.startswith("core.") or not _are_plain([*op.operands, *op.results]):
         return False
     definition = definition_of(op)
@@ -49,6 +54,7 @@ def _has_own_code(op: Op) -> bool:
 
 def lower(function: Function, is_compact: bool = True, machine: Machine = ANY_MACHINE) -> MemoryPlan:
     """Rewrites `function` in place. Unless it `is_compact`, quantised weights may grow where that is faster."""
+    lower_text(function)
     _select_kernels(function, is_compact)
     # An expansion may bring in a layer, whose kernel can then take the activation after it.
     if legalise(function, lambda op: op.kind in ACTIVATIONS or _has_own_code(op)):

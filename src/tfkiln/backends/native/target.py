@@ -29,6 +29,11 @@ class Native(Backend):
 
         return find_compiler() is not None
 
+    def tf_passes(self) -> list[Pass]:
+        from tfkiln.tf.passes.embedded_tables import embed_tables
+
+        return [embed_tables]
+
     def partition(self, function: Function) -> Partition:
         from tfkiln.backends.native.stages import partition_for_native
 
@@ -42,7 +47,9 @@ class Native(Backend):
         found = self.partition(function)
         programs = {cluster: build_program(cluster) for cluster in found.clusters}
         call = link(function, found, lambda cluster: load(programs[cluster], self.threads), host)
-        return Executable(call, found.host_ops, programs[function].image() if function in programs else None)
+        if function not in programs:
+            return Executable(call, found.host_ops)
+        return Executable(call, found.host_ops, programs[function].image(), takes_any_strings=True)
 
     def image_version(self) -> str | None:
         from tfkiln.backends.native.toolchain import Toolchain
@@ -77,9 +84,10 @@ class CLibrary(Exporter):
     cpu: str | None = option(None, "build for one level of processor, as x86-64-v3 or native, and not for all.")
 
     def tf_passes(self) -> list[Pass]:
+        from tfkiln.tf.passes.embedded_tables import embed_tables
         from tfkiln.tf.passes.ranks import assume_vectors
 
-        return [assume_vectors]
+        return [assume_vectors, embed_tables]
 
     def write(self, module: Module, path: Path) -> None:
         from tfkiln.backends.native.export.writer import write_library

@@ -1,6 +1,7 @@
 """Outside compilation: a loop or a branch that carries only numbers stays compiled, and calls back for its host ops."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from tfkiln.ir import Block, Function, Op, Role, TensorType, Value
@@ -14,9 +15,10 @@ from tfkiln.passes.partition.stages import changes_resource
 
 def partition_around_host_calls(function: Function, target: Capabilities) -> Partition:
     extracted: dict[Op, str] = {}
+    numeric = replace(target, has_strings=False)
     for op, groups in list(_extractable(function.body, target)):
         for host_op in (host_op for group in groups for host_op in group):
-            reason = obstacle(host_op, target) or "it lies among ops whose sizes depend on data"
+            reason = obstacle(host_op, numeric) or "it lies among ops whose sizes depend on data"
             extracted[host_op] = f"{reason}; a compiled {'loop' if op.role is Role.LOOP else 'branch'} calls it"
         _extract(op, groups, Partitioner(function, target))
     found = partition(function, target)
@@ -25,10 +27,13 @@ def partition_around_host_calls(function: Function, target: Capabilities) -> Par
 
 
 def _extractable(block: Block, target: Capabilities) -> Iterator[tuple[Op, list[list[Op]]]]:
-    """The outermost loops and branches that can stay compiled, each with the runs of ops that it must call for."""
+    """The outermost loops and branches that can stay compiled, each with the runs of ops that it must call for.
+
+    Only numbers pass through such a call, so in a loop that makes any, all the strings stay on the host.
+    """
     for op in block:
         if op.regions and obstacle(op, target):
-            if groups := _host_groups(op, target):
+            if groups := _host_groups(op, replace(target, has_strings=False)):
                 yield op, groups
             else:
                 for inner in op.blocks:

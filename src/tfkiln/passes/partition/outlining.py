@@ -34,9 +34,8 @@ class Partition:
 
 def partition(function: Function, target: Capabilities) -> Partition:
     """Replace the clusters in `function` with `CLUSTER` ops, unless all of it compiles."""
-    types = [value.type for value in (*function.arguments, *function.results)]
-    has_plain_ends = all(type.dtype.is_numeric and type.dims is not None for type in types)
-    if has_plain_ends and not any(obstacle(op, target) for op in function.body.ops()[:-1]):
+    holds_ends = all(map(target.holds, (*function.arguments, *function.results)))
+    if holds_ends and not any(obstacle(op, target) for op in function.body.ops()[:-1]):
         return Partition([function])
     partitioner = Partitioner(function, target)
     partitioner.block(function.body, in_loop=False)

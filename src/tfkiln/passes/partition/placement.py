@@ -10,13 +10,15 @@ from tfkiln.core.indexing import IN_PLACE
 from tfkiln.ir import Op, Role, Value
 from tfkiln.ir.dependencies import symbols_mentioned
 from tfkiln.ir.dims import symbols_of
+from tfkiln.ir.dtypes import STRING
 
 _HEAVY = ("matmul", "conv", "conv_transpose", "while")
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """`accepts` is asked about each core op on ranked numeric tensors, nested ones too.
+    """`accepts` is asked about each core op on ranked numeric tensors, nested ones too. A target that `has_strings` is
+    also asked about the ops on strings and the ops of other vocabularies.
 
     A target with `fixed_shapes` compiles again for each new size. One that `is_reentrant` can run a cluster while
     another waits for the host.
@@ -26,6 +28,11 @@ class Capabilities:
     accepts: Callable[[Op], bool]
     fixed_shapes: bool = False
     is_reentrant: bool = False
+    has_strings: bool = False
+
+    def holds(self, value: Value) -> bool:
+        type = value.type
+        return type.dims is not None and (type.dtype.is_numeric or (self.has_strings and type.dtype == STRING))
 
 
 class Side(Enum):
@@ -34,7 +41,7 @@ class Side(Enum):
     EITHER = auto()
     """Too cheap to be worth a cluster, but welcome in one."""
     WITH_OPERANDS = auto()
-    """As `EITHER`, but it would make a later cluster compile again for each size."""
+    """As `EITHER`, but it would make a later cluster copy strings, or compile again for each size."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,10 @@ def place(op: Op, target: Capabilities, varying: set[str], in_loop: bool) -> Pla
         return Placement(Side.HOST, "a cluster would copy the whole buffer on each turn of the loop")
     if is_heavy(op):
         return Placement(Side.CLUSTER)
+    if not op.name.startswith("core."):
+        return Placement(Side.CLUSTER)
+    if not op.regions and any(value.type.dtype == STRING for value in (*op.operands, *op.results)):
+        return Placement(Side.WITH_OPERANDS, "its strings are on the host, and a cluster would only cost a copy")
     if target.fixed_shapes and (sizes := varying & symbols_mentioned(op)):
         brings_size = sizes - symbols_of(dim for operand in op.operands for dim in operand.type.shape)
         side = Side.HOST if brings_size and op.kind != "require" else Side.WITH_OPERANDS
@@ -79,11 +90,14 @@ def is_heavy(op: Op) -> bool:
 
 def own_obstacle(op: Op, target: Capabilities) -> str | None:
     """As `obstacle`, whatever the regions of `op` hold."""
-    types = [value.type for value in (*op.operands, *op.results)]
-    if any(type.dtype.kind == "string" for type in types):
-        return "it works on strings"
-    if not all(type.dtype.is_numeric for type in types):
+    values = (*op.operands, *op.results)
+    if target.has_strings and all(map(target.holds, values)) and (op.role is Role.TERMINATOR or target.accepts(op)):
+        return None
+    types = [value.type for value in values]
+    if any(type.dtype.kind == "opaque" for type in types):
         return "it uses a resource of the host"
+    if not target.has_strings and any(type.dtype == STRING for type in types):
+        return "it works on strings"
     if any(type.dims is None for type in types):
         return "a rank is known only at run time"
     if not op.name.startswith("core."):

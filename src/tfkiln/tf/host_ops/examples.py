@@ -15,7 +15,7 @@ from tfkiln.tf.host_ops.registry import host_op, like_first, sparse
 
 
 @dataclass(frozen=True)
-class _Layout:
+class FeatureTypes:
     """The types that an op asks for, among a record's features or among its feature lists."""
 
     sparse: Sequence[DType]
@@ -24,21 +24,21 @@ class _Layout:
     ragged: Sequence[DType]
 
     @staticmethod
-    def of(op: Op, prefix: str, dense: str) -> "_Layout":
+    def of(op: Op, prefix: str, dense: str) -> "FeatureTypes":
         names = (f"{prefix}sparse_types", dense, f"{prefix}dense_shapes", f"{prefix}ragged_value_types")
-        return _Layout(*(op.attrs.get(name, ()) for name in names))
+        return FeatureTypes(*(op.attrs.get(name, ()) for name in names))
 
 
-def _layout(op: Op) -> _Layout:
+def feature_types(op: Op) -> FeatureTypes:
     is_sequence = "Sequence" in op.kind
-    return _Layout.of(op, "context_", "Tcontext_dense") if is_sequence else _Layout.of(op, "", "Tdense")
+    return FeatureTypes.of(op, "context_", "Tcontext_dense") if is_sequence else FeatureTypes.of(op, "", "Tdense")
 
 
-def _list_layout(op: Op) -> _Layout:
-    return _Layout.of(op, "feature_list_", "feature_list_dense_types")
+def feature_list_types(op: Op) -> FeatureTypes:
+    return FeatureTypes.of(op, "feature_list_", "feature_list_dense_types")
 
 
-def _by_part(tensors: Iterable[Sequence[Any]]) -> list[Any]:
+def by_part(tensors: Iterable[Sequence[Any]]) -> list[Any]:
     """The ops give all the indices, then all the values, and so on."""
     return list(itertools.chain(*zip(*tensors, strict=True)))
 
@@ -51,16 +51,20 @@ def _unbatched(indices: Array, values: Array, shape: Sequence[int]) -> Sequence[
     return indices[:, 1:], values, shape[1:]
 
 
-def _feature_shapes(layout: _Layout, batch: Shape) -> list[Any]:
+def _feature_shapes(layout: FeatureTypes, batch: Shape) -> list[Any]:
     return [
-        *_by_part(sparse((*batch, OPEN), index) for index in range(len(layout.sparse))),
+        *by_part(sparse((*batch, OPEN), index) for index in range(len(layout.sparse))),
         *((*batch, *(shape.dims or ())) for shape in layout.shapes),
-        *_by_part([[(OPEN,), (batch[0] + 1 if batch else 2,)]] * len(layout.ragged)),
+        *by_part([[(OPEN,), (batch[0] + 1 if batch else 2,)]] * len(layout.ragged)),
     ]
 
 
 def _gather_features(
-    records: Sequence[Any], layout: _Layout, keys: Sequence[Iterable[Any]], defaults: Sequence[Array], is_batch: bool
+    records: Sequence[Any],
+    layout: FeatureTypes,
+    keys: Sequence[Iterable[Any]],
+    defaults: Sequence[Array],
+    is_batch: bool,
 ) -> list[Any]:
     sparse_keys, dense_keys, ragged_keys = map(_names, keys)
 
@@ -76,19 +80,19 @@ def _gather_features(
     ]
     raggeds = [(rows(key, dtype), dtype) for key, dtype in zip(ragged_keys, layout.ragged, strict=True)]
     return [
-        *_by_part(sparses if is_batch else itertools.starmap(_unbatched, sparses)),
+        *by_part(sparses if is_batch else itertools.starmap(_unbatched, sparses)),
         *(denses if is_batch else [tensor[0, ...] for tensor in denses]),
-        *_by_part((joined(found, dtype.numpy), splits_of(found)) for found, dtype in raggeds),
+        *by_part((joined(found, dtype.numpy), splits_of(found)) for found, dtype in raggeds),
     ]
 
 
 def _example_shapes(serialized: Tensor, *_: Any, op: Op) -> list[Any]:
-    return _feature_shapes(_layout(op), serialized.shape)
+    return _feature_shapes(feature_types(op), serialized.shape)
 
 
 def _parse_examples(op: Op, serialized: Array, keys: Sequence[Iterable[Any]], defaults: Sequence[Array]) -> list[Any]:
     records = [example.features.feature for example in features.parse_records("Example", serialized)]
-    return _gather_features(records, _layout(op), keys, defaults, serialized.ndim == 1)
+    return _gather_features(records, feature_types(op), keys, defaults, serialized.ndim == 1)
 
 
 @host_op("ParseExample", shapes=_example_shapes)
@@ -109,13 +113,13 @@ def parse_single_example(data: Array, defaults: Sequence[Array], *, sparse_keys:
 
 
 def _sequence_shapes(serialized: Tensor, *_: Any, op: Op) -> list[Any]:
-    batch, layout = serialized.shape, _list_layout(op)
+    batch, layout = serialized.shape, feature_list_types(op)
     return [
-        *_feature_shapes(_layout(op), batch),
-        *_by_part(sparse((*batch, OPEN, OPEN), f"list{index}") for index in range(len(layout.sparse))),
+        *_feature_shapes(feature_types(op), batch),
+        *by_part(sparse((*batch, OPEN, OPEN), f"list{index}") for index in range(len(layout.sparse))),
         *((*batch, OPEN, *(shape.dims or ())) for shape in layout.shapes),
         *[batch] * (len(layout.dense) if _gives_lengths(op) else 0),
-        *_by_part([[(OPEN,), (batch[0] + 1 if batch else 2,), (OPEN,)]] * len(layout.ragged)),
+        *by_part([[(OPEN,), (batch[0] + 1 if batch else 2,), (OPEN,)]] * len(layout.ragged)),
     ]
 
 
@@ -128,7 +132,7 @@ def _parse_sequences(
 ) -> list[Any]:
     """`keys` are those of the sparse, dense and ragged context, then the same for the feature lists."""
     examples, is_batch = features.parse_records("SequenceExample", serialized), serialized.ndim == 1
-    records, layout = [example.feature_lists.feature_list for example in examples], _list_layout(op)
+    records, layout = [example.feature_lists.feature_list for example in examples], feature_list_types(op)
     sparse_keys, dense_keys, ragged_keys = map(_names, keys[3:])
     for key in sorted(set(dense_keys).difference(_names(optional))):
         if not all(key in record for record in records):
@@ -145,10 +149,12 @@ def _parse_sequences(
     per_record = denses + lengths if _gives_lengths(op) else denses
     raggeds = zip(ragged_keys, layout.ragged, strict=True)
     return [
-        *_gather_features([example.context.feature for example in examples], _layout(op), keys[:3], defaults, is_batch),
-        *_by_part(sparses if is_batch else itertools.starmap(_unbatched, sparses)),
+        *_gather_features(
+            [example.context.feature for example in examples], feature_types(op), keys[:3], defaults, is_batch
+        ),
+        *by_part(sparses if is_batch else itertools.starmap(_unbatched, sparses)),
         *(per_record if is_batch else [tensor[0] for tensor in per_record]),
-        *_by_part(features.ragged_steps(features.steps(records, key, dtype), dtype) for key, dtype in raggeds),
+        *by_part(features.ragged_steps(features.steps(records, key, dtype), dtype) for key, dtype in raggeds),
     ]
 
 

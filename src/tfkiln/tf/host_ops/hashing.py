@@ -47,7 +47,7 @@ def _by_word_count(x: Array) -> Iterator[tuple[Array, Array, Array]]:
         yield at, lengths[at], words.T
 
 
-def _murmur(x: Array) -> Array:
+def murmur_hashes(x: Array) -> Array:
     hashes = np.empty(x.size, np.uint64)
     for at, lengths, words in _by_word_count(x):
         state = _MURMUR_SEED ^ (lengths * _MURMUR)
@@ -91,7 +91,7 @@ def fast_buckets(x: Array, *, num_buckets: int) -> Array:
 
 @host_op("StringToHashBucket", shapes=like_first)
 def buckets(x: Array, *, num_buckets: int) -> Array:
-    return _murmur(x) % num_buckets
+    return murmur_hashes(x) % num_buckets
 
 
 @host_op("StringToHashBucketStrong", shapes=like_first)

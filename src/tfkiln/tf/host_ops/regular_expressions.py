@@ -14,7 +14,7 @@ _ESCAPE = re.compile(rb"\\([0-9\\])")
 
 
 @lru_cache(maxsize=256)
-def _compiled(pattern: bytes) -> Any:
+def compiled_pattern(pattern: bytes) -> Any:
     re2 = import_extra("re2", "text")
     options = re2.Options()
     options.log_errors = False
@@ -27,7 +27,7 @@ def _compiled(pattern: bytes) -> Any:
 @lru_cache(maxsize=256)
 def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
     """RE2's own rules for replacing, which differ from Python's on empty matches and on escapes."""
-    expression = _compiled(pattern)
+    expression = compiled_pattern(pattern)
     if any(int(group) > expression.groups for group in _ESCAPE.findall(rewrite) if group.isdigit()):
         return lambda text: text
     is_literal = b"\\" not in rewrite
@@ -63,7 +63,7 @@ def replace(x: Array, pattern: Array, rewrite: Array, *, replace_global: bool) -
 
 @host_op("StaticRegexFullMatch", shapes=like_first)
 def full_match_static(x: Array, *, pattern: bytes) -> Array:
-    return each(_compiled(pattern).fullmatch, x, bool)
+    return each(compiled_pattern(pattern).fullmatch, x, bool)
 
 
 @host_op("RegexFullMatch", shapes=like_first)

@@ -10,7 +10,7 @@ import numpy as np
 from tfkiln.core import Tensor
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, DType, Op, PartialShape, Shape
-from tfkiln.ir.dtypes import I32
+from tfkiln.ir.dtypes import I32, dtype_of
 from tfkiln.locks import new_lock
 from tfkiln.tf.host_ops.arrays import objects, zeros
 from tfkiln.tf.host_ops.environment import Environment, Files
@@ -150,6 +150,18 @@ def _found_shape(handle: Tensor, keys: Tensor, default: Tensor) -> Shape | None:
 @host_op("LookupTableFindV2", shapes=_found_shape)
 def find(table: Array, keys: Array, default: Array) -> Any:
     return table.item().find(keys, default)
+
+
+@host_op("_EmbeddedLookup", shapes=lambda _, __, wanted, ___: wanted.shape)
+def find_embedded(keys: Array, values: Array, wanted: Array, default: Array, *, op: Op, host: Environment) -> Array:
+    """For one that native code could not take, as in a loop that calls the host."""
+
+    def filled() -> Table:
+        table = Table(dtype_of(keys), dtype_of(values))
+        table.fill(keys, values)
+        return table
+
+    return host.resource(op, filled).find(wanted, default)
 
 
 @host_op("LookupTableInsertV2", shapes=scalar)

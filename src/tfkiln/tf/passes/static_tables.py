@@ -28,11 +28,7 @@ def freeze_tables(module: Module) -> None:
     """Calls must be inlined, and identities and loop invariants forwarded."""
     if module.initializer is None:
         return
-    handles: dict[str, list[Op]] = {}
-    for op in module.walk():
-        if op.name in _TABLES and op.attrs.get("shared_name"):
-            handles.setdefault(op.attrs["shared_name"], []).append(op)
-    for makers in handles.values():
+    for makers in tables_by_name(module).values():
         users = [user for maker in makers for user in maker.result.users]
         writes = [user for user in users if user.name not in _READS]
         at_start = module.functions[module.initializer.function].body
@@ -44,8 +40,17 @@ def freeze_tables(module: Module) -> None:
             _freeze(makers, users, writes[0], *contents)
 
 
+def tables_by_name(module: Module) -> dict[str, list[Op]]:
+    """The ops that give a handle to each table."""
+    makers: dict[str, list[Op]] = {}
+    for op in module.walk():
+        if op.name in _TABLES and op.attrs.get("shared_name"):
+            makers.setdefault(op.attrs["shared_name"], []).append(op)
+    return makers
+
+
 def _contents(fill: Op, table: Op, module: Module) -> Sequence[Array] | None:
-    """The keys and values, if they are known now and no key repeats. Whatever is amiss is reported at run time."""
+    """The keys and values, if they are known now and do not clash. Whatever is amiss is reported at run time."""
     try:
         arrays = _evaluated(fill.operands[1:])
         if arrays and fill.name == "tf.InitializeTableFromTextFileV2":
@@ -53,9 +58,15 @@ def _contents(fill: Op, table: Op, module: Module) -> Sequence[Array] | None:
             arrays = read_vocabulary(Files(module.assets), arrays[0].item(), vocabulary.attributes(fill), dtypes)
     except Error:
         return None
-    if not arrays or arrays[0].shape != arrays[1].shape or not 0 < arrays[0].size == len(set(arrays[0].flat)):
+    if not arrays or arrays[0].shape != arrays[1].shape or not arrays[0].size:
         return None
-    return [array.ravel() for array in arrays]
+    keys, values = (array.ravel() for array in arrays)
+    places = dict(zip(keys.tolist(), range(len(keys)), strict=True))
+    if len(places) == len(keys):
+        return keys, values
+    if not np.array_equal(values[list(map(places.__getitem__, keys.tolist()))], values):
+        return None
+    return keys[list(places.values())], values[list(places.values())]
 
 
 def _evaluated(values: Sequence[Value]) -> list[Array] | None:
@@ -88,14 +99,16 @@ def _freeze(makers: Sequence[Op], users: Sequence[Op], fill: Op, keys: Array, va
         elif user.name in _FILLS:
             user.erase()
         elif is_arithmetic:
-            user.replace([_search(user, np.sort(keys), values[keys.argsort()])])
+            user.replace([sorted_search(user, keys, values)])
     for maker in makers:
         maker.name, maker.attrs = "tf.HashTableV2", dict(attrs)
         if not maker.result.users:
             maker.erase()
 
 
-def _search(find: Op, keys: Array, values: Array) -> Value:
+def sorted_search(find: Op, keys: Array, values: Array) -> Value:
+    """What `find` gives, as ops on the constants. The keys are integers."""
+    keys, values = np.sort(keys), values[keys.argsort()]
     emit, (_, wanted, default) = Emitter.ahead_of(find), find.operands
     key_type, value_type, integers = TensorType(wanted.type.dtype), TensorType(default.type.dtype), TensorType(I32)
     if int(keys[-1]) - int(keys[0]) == len(keys) - 1:

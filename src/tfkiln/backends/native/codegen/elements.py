@@ -7,9 +7,10 @@ import numpy as np
 
 from tfkiln.core.elementwise import real_dtype
 from tfkiln.ir import DType
-from tfkiln.ir.dtypes import BF16, BOOL, C64, C128, F16, F32, F64, I4, I8, U4, U8, U32, U64
+from tfkiln.ir.dtypes import BF16, BOOL, C64, C128, F16, F32, F64, I4, I8, STRING, U4, U8, U32, U64
 
 _C_TYPES = {BOOL: "bool", F32: "float", F64: "double", C64: "float _Complex", C128: "double _Complex"}
+_C_TYPES[STRING] = "kiln_string"
 _STORED_AS = {F16: "uint16_t", BF16: "uint16_t", I4: "uint8_t", U4: "uint8_t"}
 _COMPUTED_AS = {F16: F32, BF16: F32, I4: I8, U4: U8}
 

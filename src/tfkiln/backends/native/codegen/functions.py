@@ -12,6 +12,7 @@ from tfkiln.backends.native.codegen.text import comment
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.schedule.nest_ops import chain_of
 from tfkiln.backends.native.select import KERNEL
+from tfkiln.backends.native.text.steps import TEXT_STEPS
 from tfkiln.ir import Block, Function, Op, Role, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
 from tfkiln.ir.dims import product
@@ -22,6 +23,7 @@ _POLL = "KILN_TRY(kiln_poll(context));"
 _BRIEF_ELEMENTS, _BRIEF_ITERATIONS = 1 << 14, 256
 
 STEPS[HOST_CALL] = write_host_call
+STEPS.update(TEXT_STEPS)
 
 
 def write_function(unit: Unit, name: str, function: Function, memory: MemoryPlan, labels: Sequence[str]) -> None:
@@ -87,6 +89,8 @@ def _work_of(op: Op) -> str:
     """What an op does, if that can take any time."""
     if op.name == KERNEL:
         return str(op.attrs["call"].function).removeprefix("kiln_")
+    if op.name in TEXT_STEPS:
+        return str(op.attrs.get("function", "")).removeprefix("kiln_")
     if op.name == vocabulary.NEST and chain_of(op).stages[0].extents:
         return f"loop({'; '.join(stage.summary for stage in chain_of(op).stages)})"
     return (

@@ -4,6 +4,7 @@ A thread then keeps one loop's weights in its cache, and the threads meet once i
 """
 
 from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native.text.calls import calls_text
 from tfkiln.ir import Block, Function, Op, Region, Role, Value
 from tfkiln.ir.dependencies import symbols_used, values_used
 from tfkiln.passes.partition.host_calls import HOST_CALL
@@ -14,7 +15,7 @@ _LARGEST_FOR_ONE_THREAD = 1 << 20
 def pair_loops(function: Function) -> None:
     if any(op.name == HOST_CALL for op in function.walk()):  # Those may change tables and queues, in their order.
         return
-    loops = [op for op in function.body if op.role is Role.LOOP and not op.binds]
+    loops = [op for op in function.body if op.role is Role.LOOP and not op.binds and not calls_text(op)]
     while loops:
         first = loops.pop(0)
         for second in loops:

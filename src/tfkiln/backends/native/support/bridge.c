@@ -29,7 +29,7 @@ typedef struct {
 
 enum { PyBUF_WRITABLE = 1, PyBUF_ND = 8, METH_FASTCALL = 0x80 };
 
-extern PyObject *PyExc_TypeError;
+extern PyObject *PyExc_TypeError, _Py_NoneStruct;
 void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyBuffer_Release(Py_buffer *), PyErr_Clear(void);
 void PyErr_SetString(PyObject *, const char *), PyErr_SetObject(PyObject *, PyObject *);
 void *PyEval_SaveThread(void), PyEval_RestoreThread(void *), *PyCapsule_GetPointer(PyObject *, const char *);
@@ -56,6 +56,7 @@ typedef struct {
     kiln_workers *workers;
     PyObject *dtypes, *empty, *adopt, *make_dense, *error;
     PyObject *check; /* Raises if the call should stop. */
+    PyObject *finish; /* None, or what to call on the results while the memory that they may point into still holds. */
 } kiln_program;
 
 typedef struct {
@@ -356,6 +357,11 @@ static PyObject *run(binding *self, const Py_buffer *views) {
     instance *mine = take_instance(self);
     if (!mine) return PyErr_NoMemory();
     PyObject *result = run_in_parts(&self->program, mine, views, count_parts(&self->program, mine, views));
+    if (result && self->program.finish != &_Py_NoneStruct) {
+        PyObject *finished = PyObject_CallFunctionObjArgs(self->program.finish, result, NULL);
+        Py_DecRef(result);
+        result = finished;
+    }
     put_instance_back(self, mine);
     return result;
 }
