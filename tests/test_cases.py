@@ -8,15 +8,15 @@ from support.paths import SHARED
 CASES = {case.folder.name: case for case in find_cases([SHARED / "cases"])}
 QUICK = ("reference", "xla", "native", "tflite")
 SLOW = ("c", "savedmodel", "mlir")
-REFUSED_BY_C = {"string_vocabulary", "litert_if"}  # A string table, and inputs whose rank nothing suggests.
+# Datasets, a JPEG decoder, and inputs whose rank nothing suggests.
+REFUSED_BY_C = {"dataset_flat_map_reduce", "dataset_iterator", "sts_jpeg_cnn", "litert_if"}
 
 
 def _asked_of(engine):
-    """C and TFLite refuse the cases that decode text or records, or use datasets."""
-    if engine in ("tflite", "c") and CASES:
-        beyond = {*(SHARED / "cases" / "beyond-tflite.txt").read_text().split()}
-        return sorted(CASES.keys() - beyond - (REFUSED_BY_C if engine == "c" else set()))
-    return sorted(CASES)
+    """TFLite refuses the cases that decode text or records, or use datasets."""
+    if engine == "tflite" and CASES:
+        return sorted(CASES.keys() - {*(SHARED / "cases" / "beyond-tflite.txt").read_text().split()})
+    return sorted(CASES.keys() - (REFUSED_BY_C if engine == "c" else set()))
 
 
 def _parameters():

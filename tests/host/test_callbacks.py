@@ -16,9 +16,14 @@ def control_flow_on_host(run):
     return [kind for kind in run.host_ops if kind.endswith(("While", "If"))]
 
 
+def through_host(text):
+    """The same strings, from an op that has no native kernel."""
+    return tf.io.decode_compressed(text)
+
+
 def sums_of_lines(lines):
     def total(line):
-        words = tf.raw_ops.StringSplitV2(input=line[None], sep=" ").values
+        words = tf.raw_ops.StringSplitV2(input=through_host(line)[None], sep=" ").values
         numbers = tf.strings.to_number(words)
         longest = tf.gather(words, tf.argmax(numbers))
         return tf.reduce_sum(tf.tanh(numbers)) + tf.cast(tf.strings.length(longest), tf.float32)
@@ -41,7 +46,7 @@ def test_a_loop_calls_back_from_several_threads(backend):
 
 
 def hashed(x):
-    return tf.cast(tf.strings.to_hash_bucket_fast(tf.as_string(tf.cast(x * 4, tf.int64)), 7), tf.float32)
+    return tf.cast(tf.strings.to_hash_bucket_fast(through_host(tf.as_string(tf.cast(x * 4, tf.int64))), 7), tf.float32)
 
 
 def nested(x, count):

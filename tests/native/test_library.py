@@ -218,12 +218,12 @@ def test_the_header_says_what_int8_levels_stand_for(tmp_path):
 
 def test_all_blockers_come_at_once(tmp_path):
     def function(text, x):
-        return {"same": tf.identity(text), "y": x + 1}
+        return {"plain": tf.io.decode_compressed(text), "packed": tf.io.serialize_tensor(x)}
 
     model = saved_function(
         function, tmp_path / "saved", tf.TensorSpec([], tf.string, "text"), tf.TensorSpec([], name="x")
     )
-    with pytest.raises(tfkiln.Error, match=r"(?s)text: the C target has no string.*same: the C target has no string"):
+    with pytest.raises(tfkiln.Error, match=r"(?s)(only Python runs this (DecodeCompressed|SerializeTensor).*){2}"):
         model.convert(tmp_path / "library", to="c")
     assert not (tmp_path / "library").exists()
 

@@ -1,5 +1,6 @@
 """The forms in which callers hold strings: lists, NumPy's arrays of every string dtype, and Arrow or pandas columns."""
 
+import ctypes
 import sys
 from typing import Any
 
@@ -14,17 +15,38 @@ ADDRESS = np.dtype({"names": ["data", "size"], "formats": [np.uintp, np.int64], 
 _ARROW_OFFSETS = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}
 
 
-class _ArrowStrings(np.ndarray[Any, Any]):
-    """The addresses of the strings in an Arrow array, which it keeps alive."""
+class _Addresses(np.ndarray[Any, Any]):
+    """The addresses of strings that lie in `owner`, which it keeps alive."""
 
-    column: Any
+    owner: object
+
+
+def _addresses(owner: object, start: int, offsets: npt.NDArray[Any], sizes: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    addresses = _Addresses(sizes.shape, ADDRESS)
+    addresses["data"], addresses["size"], addresses.owner = offsets.astype(np.uintp) + np.uintp(start), sizes, owner
+    return addresses
+
+
+def addresses_of(strings: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Of what `as_strings` gives, in NumPy alone, since whoever loads a built library may have no C compiler."""
+    if strings.dtype == ADDRESS:
+        return strings
+    if strings.dtype.kind == "S":
+        padded = np.asarray(strings, order="C")
+        offsets = np.arange(padded.size).reshape(padded.shape) * padded.itemsize
+        return _addresses(padded, padded.ctypes.data, offsets, np.asarray(np.strings.str_len(padded)))
+    items = as_bytes(strings).ravel().tolist()
+    joined, sizes = np.frombuffer(b"".join(items), np.uint8), np.fromiter(map(len, items), np.int64, len(items))
+    return _addresses(
+        joined, joined.ctypes.data, (sizes.cumsum() - sizes).reshape(strings.shape), sizes.reshape(strings.shape)
+    )
 
 
 def as_strings(name: str, value: Any) -> npt.NDArray[Any]:
     """An array of the right shape, made without touching each string. Its elements may be `bytes` or `str`."""
     if (addresses := _from_arrow(name, value)) is not None:
         return addresses
-    if isinstance(value, np.ndarray) and value.dtype.kind in "SUT":
+    if isinstance(value, _Addresses) or (isinstance(value, np.ndarray) and value.dtype.kind in "SUT"):
         return value
     array = np.asarray(value, object)
     if not all(issubclass(kind, bytes | str) for kind in set(map(type, array.flat))):
@@ -34,8 +56,9 @@ def as_strings(name: str, value: Any) -> npt.NDArray[Any]:
 
 def as_bytes(strings: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """From what `as_strings` gives to an array of `bytes` objects, which is how the host holds strings."""
-    if isinstance(strings, _ArrowStrings):
-        strings = strings.column.to_numpy(zero_copy_only=False)
+    if strings.dtype == ADDRESS:
+        copies = (ctypes.string_at(data, size) if size else b"" for data, size in strings.ravel().tolist())
+        return np.fromiter(copies, object, strings.size).reshape(strings.shape)
     objects = strings.astype(object, "C", copy=False)
     if strings.dtype.kind == "S" or set(map(type, objects.flat)) <= {bytes}:
         return objects
@@ -68,8 +91,4 @@ def _from_arrow(name: str, value: Any) -> npt.NDArray[Any] | None:
         )
     _, offsets, data = value.buffers()
     bounds = np.frombuffer(offsets, _ARROW_OFFSETS[str(value.type)], value.offset + len(value) + 1)[value.offset :]
-    addresses = _ArrowStrings(len(value), ADDRESS)
-    addresses["data"] = bounds[:-1].astype(np.uintp) + np.uintp(data.address if data else 0)
-    addresses["size"] = bounds[1:] - bounds[:-1]
-    addresses.column = value
-    return addresses
+    return _addresses(value, data.address if data else 0, bounds[:-1], np.diff(bounds))

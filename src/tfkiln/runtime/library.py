@@ -16,11 +16,12 @@ from tfkiln import cancellation
 from tfkiln.backends.native.export.interface import MANIFEST
 from tfkiln.backends.native.loader import load_copy, shared_workers
 from tfkiln.errors import Error, InvalidError
+from tfkiln.formats.string_arrays import ADDRESS, addresses_of, as_bytes, as_strings
 from tfkiln.ir import Array, TensorType
 from tfkiln.ir.dims import symbol
-from tfkiln.ir.dtypes import dtype_named
+from tfkiln.ir.dtypes import STRING, dtype_named
 from tfkiln.locks import new_lock
-from tfkiln.runtime.feeds import gather_feed, whole_feed
+from tfkiln.runtime.feeds import gather_as_held, whole_feed
 
 _SHOULD_STOP = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 
@@ -97,9 +98,12 @@ class Library:
     def _call(self, signature: Any, feed: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         ports = signature["inputs"]
         feed = named if feed is None else dict(whole_feed(feed, named, [port["name"] for port in ports]))
-        feed |= {port["name"]: np.ravel(feed[port["name"]]) for port in ports if port["flat"] and port["name"] in feed}
+        feed |= {
+            port["name"]: _flat(port, feed[port["name"]]) for port in ports if port["flat"] and port["name"] in feed
+        }
         types = {port["name"]: _type_of(port) for port in ports if not port["optional"] or port["name"] in feed}
-        arrays = dict(zip(types, gather_feed(feed, types, {}), strict=True))
+        given = zip(types.items(), gather_as_held(feed, types, {}), strict=True)
+        arrays = {name: addresses_of(array) if type.dtype == STRING else array for (name, type), array in given}
         inputs, outputs = np.zeros(1, _struct(ports)), np.zeros(1, _struct(signature["outputs"]))
         for name, array in arrays.items():
             inputs[0][f"_{name}"] = (array.ctypes.data, array.shape)
@@ -153,6 +157,10 @@ def _destroy(destroy: Any, model: ctypes.c_void_p, _workspace: Array) -> None:
     destroy(model)
 
 
+def _flat(port: Any, value: Any) -> Array:
+    return np.ravel(as_strings(port["name"], value) if port["dtype"] == STRING.name else value)
+
+
 def _type_of(port: Any) -> TensorType:
     sizes = (symbol(f"{port['name']}[{axis}]") if size is None else size for axis, size in enumerate(port["shape"]))
     return TensorType(dtype_named(port["dtype"]), tuple(sizes))
@@ -164,6 +172,7 @@ def _struct(ports: list[Any]) -> np.dtype[Any]:
 
 
 def _copied(port: Any, data: int, shape: Array) -> Array:
-    array = np.empty(shape.tolist(), dtype_named(port["dtype"]).numpy)
+    dtype = dtype_named(port["dtype"])
+    array = np.empty(shape.tolist(), ADDRESS if dtype == STRING else dtype.numpy)
     ctypes.memmove(array.ctypes.data, int(data), array.nbytes)
-    return array
+    return as_bytes(array) if dtype == STRING else array

@@ -64,7 +64,8 @@ def build_program(function: Function, unit: Unit | None = None) -> Program:
 
 
 def source_text(unit: Unit) -> str:
-    includes = "".join(f'#include "{header}.h"\n' for header in ("kernels", "generated"))
+    headers = ["kernels", *(["text_kernels"] if "text.c" in unit.sources else []), "generated"]
+    includes = "".join(f'#include "{header}.h"\n' for header in headers)
     return f"{includes}\n{unit}"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
+from tfkiln.analysis.memory import BUDGETED
 from tfkiln.backends.native import select
 from tfkiln.backends.native.bufferize.memory import MemoryPlan
 from tfkiln.backends.native.bufferize.ownership import insert_copies
@@ -25,7 +26,9 @@ from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 
 def partition_for_native(function: Function) -> Partition:
-    capabilities = Capabilities("native", cache(accepts_alone), is_reentrant=True, has_strings=True)
+    """Under a memory budget strings stay on the host, since no size in the model bounds their bytes."""
+    has_strings = BUDGETED not in function.attrs
+    capabilities = Capabilities("native", cache(accepts_alone), is_reentrant=True, has_strings=has_strings)
     return partition_around_host_calls(function, capabilities)
 
 

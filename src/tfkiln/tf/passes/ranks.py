@@ -71,9 +71,14 @@ def assume_vectors(prepared: Module) -> None:
 
 
 def _give_lowest_rank(function: Function, argument: Value) -> None:
-    """An input that is only reshaped by its own shape is valid at any rank. It is most likely a batch of rows."""
+    """An input that is only reshaped by its own shape is valid at any rank. It is most likely a batch of rows.
+
+    Records that are parsed may be a scalar or a vector, and a vector serves for both.
+    """
     is_batch = {user.name for user in argument.users} == {"tf.Shape", "tf.Reshape"}
-    ranks = sorted(range(_HIGHEST_TRIED + 1), key=lambda rank: is_batch and rank < 2)
+    is_parsed = any(user.kind.startswith(("ParseExample", "ParseSequenceExample")) for user in argument.users)
+    likely = 2 if is_batch else 1 if is_parsed else 0
+    ranks = sorted(range(_HIGHEST_TRIED + 1), key=lambda rank: rank < likely)
     for dims in (*((OPEN,) * rank for rank in ranks), None):
         argument.type = TensorType(argument.type.dtype, dims)
         if _count_stuck(function) < math.inf:

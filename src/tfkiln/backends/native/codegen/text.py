@@ -25,10 +25,11 @@ class Lines:
         return "".join(line + "\n" for line in self._lines)
 
 
-def string_literal(text: str) -> str:
+def string_literal(text: str | bytes) -> str:
     """`?` is escaped too, because two of them start a trigraph."""
     plain = re.compile(rb'[^ -~]|["\\?]')
-    return '"' + plain.sub(lambda match: b"\\%03o" % match[0][0], text.encode(errors="replace")).decode() + '"'
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return '"' + plain.sub(lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
 
 
 def comment(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tfkiln.backends.native.stages import accepts_alone
 from tfkiln.errors import Blocker
 from tfkiln.ir import Function, Module, Op, Role, Signature
+from tfkiln.ir.dtypes import STRING
 
 _RUN_IT = "or run the whole model with `tfkiln run`."
 
@@ -26,10 +27,13 @@ def _blockers(signature: Signature, function: Function) -> Iterator[Blocker]:
     for name in unranked:
         remedy = f"Give it with --shape {name}=?,3." if name in signature.inputs else "Save it with a shape."
         yield Blocker(name, "C needs to know its rank.", remedy)
-    for name, value in (*arguments, *zip(signature.outputs, function.results, strict=False)):
-        if not value.type.dtype.is_numeric:
-            remedy = f"Choose numeric tensors with --input and --output, {_RUN_IT}"
+    variables = {*signature.reads, *signature.writes}
+    for name, value in (*arguments, *zip((*signature.outputs, *signature.writes), function.results, strict=True)):
+        if value.type.dtype.kind == "opaque":
+            remedy = f"Choose other tensors with --input and --output, {_RUN_IT}"
             yield Blocker(name, f"the C target has no {value.type.dtype} tensors.", remedy)
+        elif value.type.dtype == STRING and name in variables:
+            yield Blocker(name, "a variable of strings cannot change in a C library.", "Run it with `tfkiln run`.")
     for op in function.walk():
         if not accepts_alone(op) and op.role is Role.PLAIN and not (unranked and _lacks_rank(op)):
             yield _explained(op)
@@ -40,7 +44,7 @@ def _lacks_rank(op: Op) -> bool:
 
 
 def _explained(op: Op) -> Blocker:
-    dtypes = [value.type.dtype for value in (*op.operands, *op.results) if not value.type.dtype.is_numeric]
+    dtypes = [value.type.dtype for value in (*op.operands, *op.results) if value.type.dtype.kind == "opaque"]
     kind = op.location.kind or op.kind
     cause = (
         f"the C target has no {dtypes[0]} tensors, which {kind} needs." if dtypes else f"only Python runs this {kind}."

@@ -12,10 +12,13 @@ from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.export.blockers import needed_initializer
 from tfkiln.backends.native.export.interface import Entry, describe, identifiers
 from tfkiln.backends.native.stages import lower
+from tfkiln.backends.native.text.lowering import has_heap, lower_text
 from tfkiln.errors import BlockedError, Blocker, Error, did_you_mean
 from tfkiln.ir import Array, Function, Module, Signature, TensorType, Value
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dims import symbols_of
+
+_TEXT_BYTES = "text_bytes"
 
 
 @dataclass
@@ -74,6 +77,7 @@ def compile_module(module: Module, bounds: Mapping[str, int] | None) -> Contents
             contents, module, zip(signature.writes, function.results[len(signature.outputs) :], strict=True)
         )
         contents.routines.append(Routine(entry, read, written))
+        lower_text(function)  # It brings in sizes that need bounds.
         known = None if bounds is None else Bounds(function, signature.inputs, bounds)
         memory = lower(function)
         labels = [*map(repr, (*signature.inputs, *signature.reads)), "the seed"][: len(function.arguments)]
@@ -116,6 +120,8 @@ class _StaticMemory:
         sizes = {value: stored_bytes(value) for value in memory.buffers}
         self._boundable |= bounds.names
         self._blockers += bounds.blockers(symbols_of(sizes.values()))
+        if has_heap(function):
+            self._add_heap(memory.slot_count)
         if self._blockers:
             return
         for value, size in sizes.items():
@@ -126,6 +132,13 @@ class _StaticMemory:
         for variable, value in zip(written[::-1], function.results[::-1], strict=False):
             elements = math.prod(int(bounds.largest(dim)) for dim in value.type.shape)
             variable.capacity = max(variable.capacity, aligned(elements * width_of(value.type.dtype)))
+
+    def _add_heap(self, slot: int) -> None:
+        self._boundable.add(_TEXT_BYTES)
+        self._largest[slot] = max(self._largest.get(slot, 0), self._given.get(_TEXT_BYTES, 0))
+        if _TEXT_BYTES not in self._given:
+            cause = "the bytes of the strings that a call takes and makes have no bound."
+            self._blockers.append(Blocker("strings", cause, f"Give one with --bound {_TEXT_BYTES}=N."))
 
     def capacities(self, unit: Unit) -> list[int]:
         for name in sorted(self._given.keys() - self._boundable):

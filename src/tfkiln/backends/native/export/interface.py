@@ -8,6 +8,7 @@ from tfkiln.backends.native.codegen.elements import c_type
 from tfkiln.core.elementwise import real_dtype
 from tfkiln.core.quantized import Grid
 from tfkiln.ir import Array, Module, Signature, TensorType, Value
+from tfkiln.ir.dtypes import STRING
 from tfkiln.passes.quantize.ends import grid_at_an_end
 from tfkiln.tf.passes.ranks import assumption_about
 
@@ -36,6 +37,10 @@ class Port:
     is_flat: bool = False
     grid: Grid | None = None
     """What its levels stand for, if it is a float tensor that was made int8."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.type.dtype == STRING
 
     @property
     def element(self) -> str:

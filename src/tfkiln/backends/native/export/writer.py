@@ -83,8 +83,8 @@ def _template_targets(name: str) -> dict[str, str]:
 
 def _write_sources(folder: Path, name: str, contents: Contents, bounds: dict[str, int], facts: dict[str, Any]) -> None:
     unit, entries = contents.unit, [routine.entry for routine in contents.routines if routine.entry]
-    held = [*(variable.saved for variable in contents.variables), *(port.default for e in entries for port in e.inputs)]
-    for array in held:
+    defaults = [port.default for entry in entries for port in entry.inputs if not port.is_text]
+    for array in (*(variable.saved for variable in contents.variables), *defaults):
         if array is not None:
             unit.constant(array)
     offsets, fingerprint = _write_weights(folder / f"{name}.weights", unit.constants)
@@ -108,6 +108,7 @@ def _write_sources(folder: Path, name: str, contents: Contents, bounds: dict[str
         "NAME": name.upper(),
         "contents": contents,
         "entries": entries,
+        "has_text": any(port.is_text for entry in entries for port in (*entry.inputs, *entry.outputs)),
         "fingerprint": fingerprint,
         "code": code,
         "unused_forms": sources.unused_forms([*unit.sources, "generated.h"], code),

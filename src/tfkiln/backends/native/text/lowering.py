@@ -66,8 +66,15 @@ def _lowered(b: TextBuilder, op: Op, operands: Sequence[Tensor]) -> list[Tensor]
     return [result for result in _kernels()[op.name](b, op, operands) if isinstance(result, Tensor)]
 
 
+def has_heap(function: Function) -> bool:
+    """Whether `lower_text` has given it one."""
+    return any(op.name == OPEN_TEXT for op in function.body)
+
+
 def lower_text(function: Function) -> None:
     """Every op of `function` can be compiled. Afterwards only its arguments and its results are still strings."""
+    if has_heap(function):
+        return
     ops = [op for op in function.walk() if is_text_op(op)]
     if not ops and not any(argument.type.dtype == STRING for argument in function.arguments):
         return

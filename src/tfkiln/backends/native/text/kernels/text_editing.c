@@ -122,7 +122,7 @@ typedef struct {
     int64_t *splits;
     kiln_handle *tokens;
     bool is_mark[256];
-} split_job;
+} token_search;
 
 typedef struct {
     kiln_handle whole, *tokens;
@@ -184,7 +184,7 @@ static void split_at_separator(kiln_string x, kiln_string separator, int64_t mos
 }
 
 static kiln_status split_string(const kiln_text *text, const void *job, int64_t index) {
-    const split_job *self = job;
+    const token_search *self = job;
     const kiln_splitter how = self->splitter;
     const kiln_string x = kiln_read(text, self->x[index]), separator = kiln_read(text, *how.separator);
     token_list list = {self->x[index], self->tokens ? self->tokens + self->splits[index] : NULL, 0};
@@ -203,7 +203,7 @@ static kiln_status split_string(const kiln_text *text, const void *job, int64_t 
     return KILN_OK;
 }
 
-static kiln_status split_strings(kiln_text *text, int64_t count, split_job *job) {
+static kiln_status split_strings(kiln_text *text, int64_t count, token_search *job) {
     const kiln_string given = kiln_read(text, *job->splitter.separator);
     const kiln_string marks = given.size ? given : (kiln_string){(const uint8_t *)" \t\n\v\f\r", 6};
     for (int64_t at = 0; at < marks.size; at++)
@@ -213,14 +213,14 @@ static kiln_status split_strings(kiln_text *text, int64_t count, split_job *job)
 
 KILN_API kiln_status kiln_count_tokens(kiln_text *text, int64_t count, const kiln_handle *x, kiln_splitter splitter,
                                        int64_t *splits) {
-    KILN_TRY(split_strings(text, count, &(split_job){.x = x, .splitter = splitter, .splits = splits}));
+    KILN_TRY(split_strings(text, count, &(token_search){.x = x, .splitter = splitter, .splits = splits}));
     kiln_lengths_to_splits(count, splits);
     return KILN_OK;
 }
 
 KILN_API kiln_status kiln_find_tokens(kiln_text *text, int64_t count, const kiln_handle *x, kiln_splitter splitter,
                                       const int64_t *splits, kiln_handle *tokens) {
-    split_job job = {.x = x, .splitter = splitter, .splits = (int64_t *)splits, .tokens = tokens};
+    token_search job = {.x = x, .splitter = splitter, .splits = (int64_t *)splits, .tokens = tokens};
     return split_strings(text, count, &job);
 }
 
