@@ -56,6 +56,8 @@ static kiln_status compose_from_base64(const kiln_text *text, const void *job, i
     const base64_job *self = job;
     kiln_string x = kiln_read(text, self->x[index]);
     if (x.size && x.size % 4 == 0 && x.data[x.size - 1] == '=') x.size -= x.data[x.size - 2] == '=' ? 2 : 1;
+    if (x.size && x.data[x.size - 1] == '=')
+        return kiln_refuse(text, "this Base64 has the wrong number of = at its end");
     if (x.size % 4 == 1) return kiln_refuse(text, "the length of Base64 cannot be one more than a multiple of four");
     uint8_t *to = kiln_extend(out, x.size * 3 / 4), seen = 0;
     for (int64_t at = 0; at < x.size; at += 4) {

@@ -164,14 +164,19 @@ static kiln_status refuse_feature(const kiln_text *text, const feature_job *self
                        in_list ? "the batch's step" : "record", (long long)index);
 }
 
+static kiln_status refuse_kind(const kiln_text *text, const feature_job *self, int64_t index, int found) {
+    static const char *const names[] = {"malformed list", "bytes_list", "float_list", "int64_list"};
+    char kinds[80];
+    snprintf(kinds, sizeof kinds, "%s, where a %s is needed", names[found], names[self->feature.kind]);
+    return refuse_feature(text, self, index, "is a ", kinds);
+}
+
 KILN_INLINE kiln_status read_feature(const kiln_text *text, const feature_job *self, int64_t index, value_list *out) {
-    static const char *const mismatches[] = {NULL, "is not the bytes_list", "is not the float_list",
-                                             "is not the int64_list"};
     const kiln_feature feature = self->feature;
     kiln_string reader = kiln_read(text, self->x[index]), list;
     if (!reader.size) return KILN_OK;
     if (!kiln_take_tag(&reader, KILN_TAG(feature.kind, KILN_DELIMITED)))
-        return refuse_feature(text, self, index, mismatches[feature.kind], " that is needed");
+        return refuse_kind(text, self, index, kind_of_feature(reader));
     bool is_valid = kiln_read_message(&reader, &list);
     if (is_valid && feature.kind == KILN_BYTES_LIST)
         is_valid = read_bytes_list(text, self->x[index], list, out), list.size = 0;
