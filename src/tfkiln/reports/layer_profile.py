@@ -37,7 +37,7 @@ def profile_layers(model: Model, feed: Feed, threads: int | None) -> dict[str, L
 
 def core_function(model: Model, feed: Feed) -> tuple[Function, list[Array]]:
     """Of the default signature, with its arguments."""
-    run, prepared = model.compile("reference"), pipeline.prepare(model._module)
+    run, prepared = model.compile("reference"), pipeline.prepare(model._module, None, Native().tf_passes())
     signature = next(entry for key, entry in prepared.signatures.items() if run.signatures[key] is run.default)
     arrays = [*gather_feed(feed, run.default.inputs, signature.defaults), *map(run.variables.read, signature.reads)]
     declared = [argument.type for argument in prepared.functions[signature.function].arguments]
