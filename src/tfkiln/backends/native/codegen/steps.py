@@ -108,7 +108,7 @@ def _unless_empty(scope: Scope, sizes: Sequence[Dim], call: str) -> None:
 
 def _moves_anything(scope: Scope, op: Op) -> str:
     (nest,) = chain_of(op).stages
-    loops = zip(nest.extents, *(position.strides for _, position in nest.accesses), strict=True)
+    loops = zip(nest.extents, nest.loads[0].position.strides, nest.stores[0].access.position.strides, strict=True)
     differing = [(extent, ours - theirs) for extent, ours, theirs in loops if ours != theirs]
     return " || ".join(f"({scope.size(extent)} > 1 && {scope.size(gap)} != 0)" for extent, gap in differing) or "0"
 
