@@ -94,3 +94,23 @@ def test_the_pass_in_the_guide_works(monkeypatch):
     monkeypatch.setattr(f"{flags}.OPTIMISATIONS", [*OPTIMISATIONS, guide["merge_exponentials"]])
     after = tfkiln.opt(LAYER, ["-optimise-merge-exponentials"])
     assert re.search(r'"core.add"\(%arg0, %arg0\).*\n.*"core.exp"', after)
+
+
+def test_the_native_passes_show_kernels_and_nests():
+    after = tfkiln.opt(LAYER, ["-native"])
+    assert re.search(r"//   kiln_\w+\(thread, .*%arg0", after)
+    assert re.search(r"//   for i0 < 12:.*vectorise i0", after) and re.search(r"t\d = exp\(t\d\)", after)
+    with pytest.raises(tfkiln.Error, match="cannot be read back"):
+        tfkiln.opt(after, ["-optimise"])
+    with pytest.raises(tfkiln.Error, match="Put it before the native passes"):
+        tfkiln.opt(LAYER, ["-native-fuse", "-cse"])
+
+
+@pytest.mark.parametrize(
+    "name", ["tf-tensor-list-ops-decomposition", "tf-extract-outside-compilation", "xla-legalize-tf"]
+)
+def test_every_step_down_to_c_can_be_printed(name, capsys):
+    text = (ROOT / "docs" / "examples" / "passes" / f"{name}.mlir").read_text()
+    assert "kiln_status kiln_main(" in tfkiln.opt(text, ["-emit-c", "-mlir-print-ir-after-all"])
+    dumps = capsys.readouterr().err
+    assert "After native-insert-copies" in dumps and "%undefined" not in dumps and "unprintable" not in dumps

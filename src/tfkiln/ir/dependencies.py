@@ -71,3 +71,14 @@ def is_pure(op: Op, module: Module | None = None) -> bool:
                     seen.add(name)
                     pending.append(module.functions[name].walk())
     return True
+
+
+def with_callees(ops: Iterable[Op], module: Module) -> list[Op]:
+    """`ops`, and every op of the functions that they name, directly or not."""
+    found, seen = list(ops), set[str]()
+    for op in found:
+        for name in functions_named(op):
+            if name not in seen and name in module.functions:
+                seen.add(name)
+                found += module.functions[name].walk()
+    return found

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from tfkiln import tf_opt
 from tfkiln.backends.mlir.writer import embed_assets
@@ -14,6 +15,7 @@ from tfkiln.ir import Module
 from tfkiln.ir.text import parse_module, write_module
 from tfkiln.ir.text.literals import NESTED
 from tfkiln.opt_tool import diagnostics
+from tfkiln.opt_tool.native_passes import describe
 from tfkiln.opt_tool.pipeline_flags import STAGES, PipelineFlag
 from tfkiln.opt_tool.settings import Settings, read_flags
 from tfkiln.opt_tool.table import flags_in
@@ -103,7 +105,7 @@ class _Session:
     def _text(self, module: Module) -> str:
         text = io.StringIO()
         style = tensorflow_style("mlir-print-debuginfo" in self.settings.switches, self.settings.elide_above)
-        write_module(module, text.write, style)
+        write_module(module, text.write, replace(style, describe=describe))
         return text.getvalue()
 
     def _dump(self, module: Module, when: str, name: str) -> None:

@@ -50,9 +50,13 @@ end of that stage. A pass's flag runs it to that pass, since a pass relies on th
 exception: once the module is core, each runs alone, and they may be given in any order.
 
 Up to the end of `-optimise`, the output is a model that `tfkiln opt` and `tfkiln.load` read again. The native passes
-print loop nests and kernel calls as comments, so their output is only for reading. Quantising and memory budgets need
-more than the text, and have no flags here: `tfkiln convert --to mlir` shows their result. The other back ends run as
-a whole, under `-tfl-legalize-tf` and `-xla-legalize-tf`."""
+print loop nests and kernel calls as comments, so their output is only for reading. They plan for no processor in
+particular, as they do for a C library.
+
+Some steps of the compiler have no flag. Quantising and memory budgets need more than the text, and `tfkiln convert
+--to mlir` shows their result. The passes that a single target adds before lowering are left out too, so a table of
+strings stays on the host here. The TFLite and XLA back ends each run as a whole, under `-tfl-legalize-tf` and
+`-xla-legalize-tf`."""
 
 _IMITATIONS = """
 ## The flags of tf-opt

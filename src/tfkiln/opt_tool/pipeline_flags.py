@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tfkiln import pipeline
+from tfkiln.backends.native import stages
 from tfkiln.errors import Error
 from tfkiln.importers.mlir.modules import as_model
 from tfkiln.ir import Function, Module, Stage
+from tfkiln.opt_tool.native_passes import clusters, emit_c, partition
 from tfkiln.passes.optimise import OPTIMISATIONS
 from tfkiln.rewrite.flags import Flag
 from tfkiln.rewrite.passes import FunctionPass, Pass, function_of
@@ -21,6 +23,8 @@ STAGES = {
     "prepare": "Leaves one function of `tf.*` ops for each entry point, with its state as arguments and results.",
     "lower": "Lowers each entry point to core.",
     "optimise": "Optimises core, for no target in particular.",
+    "native": "Lowers core to the kernel calls and loop nests that the native back end writes C for.",
+    "emit": "Prints the generated C. It must come last.",
 }
 
 
@@ -47,6 +51,9 @@ def pipeline_flags() -> list[PipelineFlag]:
         *(flag("prepare", run, _on_tf_ops(run)) for run in pipeline.tf_passes()),
         flag("lower", to_core, to_core),
         *(flag("optimise", run, _on_each(_entry_functions, run)) for run in OPTIMISATIONS),
+        flag("native", partition, partition),
+        *(flag("native", run, _on_each(clusters, run)) for run in stages.passes()),
+        PipelineFlag("emit-c", "emit", emit_c, emit_c),
     ]
 
 

@@ -1,7 +1,7 @@
 """The way from optimised core to ops that C is written for, and which ops can take it."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from tfkiln.analysis.memory import BUDGETED
 from tfkiln.backends.native import select
@@ -23,6 +23,7 @@ from tfkiln.passes.legalise import legalise
 from tfkiln.passes.partition import Capabilities, Partition, partition_around_host_calls
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
+from tfkiln.rewrite.passes import FunctionPass
 
 
 def partition_for_native(function: Function) -> Partition:
@@ -57,25 +58,50 @@ def _has_own_code(op: Op) -> bool:
 
 def lower(function: Function, is_compact: bool = True, machine: Machine = ANY_MACHINE) -> MemoryPlan:
     """Rewrites `function` in place. Unless it `is_compact`, quantised weights may grow where that is faster."""
-    lower_text(function)
-    _select_kernels(function, is_compact)
-    # An expansion may bring in a layer, whose kernel can then take the activation after it.
-    if legalise(function, lambda op: op.kind in ACTIVATIONS or _has_own_code(op)):
-        _select_kernels(function, is_compact)
-    if legalise(function, _has_own_code):
-        merge_duplicates(function)
-    rewrites.REMAINDER.apply(function)
-    remove_dead_code(function)
-    fuse(function)
-    merge_and_split(function, machine)
-    schedule_nests(function, machine)
-    pair_loops(function)
-    insert_copies(function)
+    for run in passes(is_compact, machine):
+        run(function)
     return MemoryPlan(function)
 
 
-def _select_kernels(function: Function, is_compact: bool) -> None:
+def passes(is_compact: bool = True, machine: Machine = ANY_MACHINE) -> list[FunctionPass]:
+    return [
+        lower_text,
+        partial(select_kernels, is_compact=is_compact),
+        partial(expand_composites, is_compact=is_compact),
+        expand_activations,
+        restate_primitives,
+        remove_dead_code,
+        fuse,
+        partial(merge_and_split, machine=machine),
+        partial(schedule_nests, machine=machine),
+        pair_loops,
+        insert_copies,
+    ]
+
+
+def select_kernels(function: Function, is_compact: bool) -> None:
+    """Replace products, convolutions and attention with calls of kernels, which take in the ops around them."""
     rewrites.WIDENING.apply(function)
     rewrites.INDEXING.apply(function)
     merge_duplicates(function)
     select.select_kernels(function, is_compact)
+
+
+def expand_composites(function: Function, is_compact: bool) -> None:
+    """Expand the composites that are left, and select kernels for the layers that their expansions bring in.
+
+    Activations stay whole for now, so that such a kernel can take in the one that follows it.
+    """
+    if legalise(function, lambda op: op.kind in ACTIVATIONS or _has_own_code(op)):
+        select_kernels(function, is_compact)
+
+
+def expand_activations(function: Function) -> None:
+    """Expand the activations that no kernel has taken."""
+    if legalise(function, _has_own_code):
+        merge_duplicates(function)
+
+
+def restate_primitives(function: Function) -> None:
+    """Restate the remaining primitives as views, writes into windows and reductions, which can all be fused."""
+    rewrites.REMAINDER.apply(function)

@@ -41,7 +41,7 @@ def _extractable(block: Block, target: Capabilities) -> Iterator[tuple[Op, list[
 
 
 def _host_groups(op: Op, target: Capabilities) -> list[list[Op]] | None:
-    """In the order of the program. None if the host had better run `op` itself."""
+    """The runs of ops in `op` that the host must be called for, in order. None if it should run all of `op` itself."""
     if any(own_obstacle(end, target) for end in (op, *(block.terminator for block in op.blocks))):
         return None
     groups: list[list[Op]] = []
@@ -61,7 +61,7 @@ def _host_groups(op: Op, target: Capabilities) -> list[list[Op]] | None:
 
 
 def _while_sizes_vary(ops: list[Op], for_host: set[Op]) -> set[Op]:
-    """The ops from each that finds a size on the host to the last that uses it, since no such size can cross."""
+    """A size that the host finds cannot go back to fixed shapes, so all the ops up to its last use go to the host."""
     last_mention = {name: place for place, op in enumerate(ops) for name in symbols_used(op)}
     found, end = set(), -1
     for place, op in enumerate(ops):
@@ -72,7 +72,7 @@ def _while_sizes_vary(ops: list[Op], for_host: set[Op]) -> set[Op]:
 
 
 def _can_be_called(op: Op, target: Capabilities) -> bool:
-    """What a call runs is interpreted whole, on copies of its numbers."""
+    """Whether the host may run `op` for compiled code. It would be interpreted whole, on copies of its operands."""
     copies_buffer = touches_buffer(op) and (bool(op.regions) or is_plain(op.operands[0]))
     runs_functions = any("Dataset" in inner.kind or "Iterator" in inner.kind for inner in op.walk())
     return not (is_heavy(op) or copies_buffer or (runs_functions and not target.is_reentrant))

@@ -71,13 +71,11 @@ class Partitioner:
                     self.block(inner, in_loop or op.role is Role.LOOP)
 
     def outline(self, ops: Sequence[Op], bound_for_others: set[str]) -> Op:
-        inside = {inner for op in ops for inner in op.walk()}
-        used = [value for value in dict.fromkeys(v for op in ops for v in values_used(op)) if value.op not in inside]
+        used, outputs = boundary(ops)
         inputs = [value for value in used if value.constant is None]
         needed = set().union(*map(symbols_used, ops)).difference(*(op.binds for op in ops))
         host = Builder(self.function, before=ops[0])
         inputs += _carriers(host, needed, inputs)
-        outputs = [result for op in ops for result in op.results if not inside.issuperset(result.users)]
 
         body = Block(value.type for value in inputs)
         cluster = Function(f"cluster_{len(self.found.clusters)}", Region(body), symbols_made=self.function.symbols_made)
@@ -99,8 +97,16 @@ class Partitioner:
         return call
 
 
+def boundary(ops: Sequence[Op]) -> tuple[list[Value], list[Value]]:
+    """The values that must cross if a run of ops moves elsewhere: those that it uses, and those that others use."""
+    inside = {inner for op in ops for inner in op.walk()}
+    used = dict.fromkeys(value for op in ops for value in values_used(op))
+    inputs = [value for value in used if value.op not in inside]
+    return inputs, [result for op in ops for result in op.results if not inside.issuperset(result.users)]
+
+
 def _carriers(b: Builder, symbols: Iterable[str], values: Sequence[Value]) -> list[Value]:
-    """Empty tensors whose shapes take across an edge those of `symbols` that no shape among `values` does."""
+    """Empty tensors whose shapes carry `symbols` across a cluster's edge, for those that `values` do not carry."""
     numeric = [value for value in values if value.type.dtype.is_numeric]
     missing = sorted(set(symbols).difference(symbol_sources(numeric)))
     return [b.zeros((symbol(name), 0), BOOL).value for name in missing]

@@ -65,7 +65,7 @@ def place(op: Op, target: Capabilities, varying: set[str], in_loop: bool) -> Pla
     if reason := obstacle(op, target):
         return Placement(Side.HOST, reason)
     if in_loop and touches_buffer(op):
-        return Placement(Side.HOST, "a cluster would copy the whole buffer on each turn of the loop")
+        return Placement(Side.HOST, "a cluster would copy the whole buffer in each iteration of the loop")
     if is_heavy(op):
         return Placement(Side.CLUSTER)
     if not op.name.startswith("core."):
@@ -108,14 +108,14 @@ def own_obstacle(op: Op, target: Capabilities) -> str | None:
 
 
 def touches_buffer(op: Op) -> bool:
-    """Whether `op` reads or writes a part of an array that outlives one turn of the loop around it."""
+    """Whether `op` reads or writes a part of an array that outlives one iteration of the loop around it."""
     if op.role is Role.BRANCH:
         return any(inner.name in IN_PLACE for inner in op.walk())
     is_partial = op.name in IN_PLACE or op.kind in ("dynamic_slice", "gather")
-    return is_partial and _outlives_turn(op.operands[0], op)
+    return is_partial and _outlives_iteration(op.operands[0], op)
 
 
-def _outlives_turn(value: Value, user: Op) -> bool:
+def _outlives_iteration(value: Value, user: Op) -> bool:
     while (producer := value.op) and producer.name in IN_PLACE and producer.block is user.block:
         value = producer.operands[0]
     if producer is None or producer.regions:

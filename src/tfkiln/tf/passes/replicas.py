@@ -10,7 +10,7 @@ import numpy as np
 from tfkiln.errors import UnsupportedError
 from tfkiln.ir import Block, Module, Op, Region, Role, TensorType, Value
 from tfkiln.ir.cloning import Cloner
-from tfkiln.ir.dependencies import functions_named, values_used
+from tfkiln.ir.dependencies import values_used, with_callees
 from tfkiln.ir.dtypes import I32, RESOURCE
 from tfkiln.tf.emitter import Emitter, types_of
 
@@ -142,12 +142,7 @@ class _Replicas:
 
     def _reach(self, op: Op) -> list[Op]:
         """`op`, and all that it runs."""
-        ops, seen = list(op.walk()), set[str]()
-        for inner in ops:
-            for name in sorted(set(functions_named(inner)) - seen):
-                seen.add(name)
-                ops += self.module.functions[name].walk()
-        return ops
+        return with_callees(op.walk(), self.module)
 
     def _interacts(self, op: Op) -> bool:
         return any(inner.kind in COLLECTIVES or inner.kind.startswith("Assign") for inner in self._reach(op))

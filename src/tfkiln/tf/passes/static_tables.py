@@ -25,7 +25,10 @@ _READS = ("tf.LookupTableFindV2", "tf.LookupTableSizeV2")
 
 
 def freeze_tables(module: Module) -> None:
-    """Calls must be inlined, and identities and loop invariants forwarded."""
+    """Read at compile time the contents of each table that is filled once and never changed.
+
+    Calls must be inlined, and identities and loop invariants forwarded.
+    """
     if module.initializer is None:
         return
     for makers in tables_by_name(module).values():

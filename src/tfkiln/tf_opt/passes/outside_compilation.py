@@ -1,12 +1,16 @@
-"""The ops of a device cluster that XLA cannot compile are marked, and then moved to the host beside it."""
+"""Outside compilation in upstream's form: marks on ops, then a host region that talks to its cluster over channels.
+
+The compiler does this job on core, in `passes/partition`, where the host is called back instead.
+"""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from tfkiln.errors import Error
 from tfkiln.ir import Block, Module, Op, Role, TensorType, Value
-from tfkiln.ir.dependencies import functions_named, values_used
+from tfkiln.ir.dependencies import functions_named, values_used, with_callees
 from tfkiln.ir.dtypes import I64, STRING
+from tfkiln.passes.partition.outlining import boundary
 from tfkiln.tf.emitter import Emitter, types_of
 from tfkiln.tf_opt.passes.devices import ancestors
 
@@ -34,17 +38,7 @@ def _needs_host(module: Module, op: Op, is_compilable: Callable[[Op], bool]) -> 
         has_strings = any(value.type.dtype == STRING for value in (*values_used(inner), *inner.results))
         return has_strings or not (inner.regions or any(functions_named(inner)) or is_compilable(inner))
 
-    return any(map(is_foreign, _with_callees(module, op)))
-
-
-def _with_callees(module: Module, op: Op) -> Iterator[Op]:
-    pending, seen = [op], set()
-    for inner in pending:
-        yield inner
-        for name in functions_named(inner):
-            if name not in seen and name in module.functions:
-                seen.add(name)
-                pending += module.functions[name].walk()
+    return any(map(is_foreign, with_callees([op], module)))
 
 
 def extract_outside_compilation(module: Module) -> None:
@@ -79,11 +73,10 @@ class _Host:
 
     def take(self, run: Sequence[Op], channel: str) -> None:
         device_block = self.cluster.blocks[0]
-        used = dict.fromkeys(value for op in run for value in values_used(op))
-        sent = [value for value in used if value.block is device_block and value.op not in run]
-        sent = [value for value in sent if value not in self.on_host]
+        inputs, outputs = boundary(run)
+        sent = [value for value in inputs if value.block is device_block and value not in self.on_host]
         stays = {inner for op in device_block if not _holds_mark(op) for inner in op.walk()}
-        returned = [result for op in run for result in op.results if not stays.isdisjoint(result.users)]
+        returned = [value for value in outputs if not stays.isdisjoint(value.users)]
         for value in returned:
             if not value.type.dtype.is_numeric:
                 raise Error(

@@ -7,6 +7,7 @@ from tfkiln.ir import Block, Function, Op, Role, Value
 
 
 def insert_copies(function: Function) -> None:
+    """Copy a buffer wherever an op would update it in place, or pass it on, while something else still needs it."""
     for result in function.results:
         _prefer_own_memory(result)
     everything = list(function.walk())

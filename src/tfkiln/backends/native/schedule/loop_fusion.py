@@ -34,6 +34,7 @@ class Reading(NamedTuple):
 
 
 def fuse(function: Function) -> None:
+    """Fuse elementwise ops, views and reductions into loop nests."""
     stored, taken_out = _choose_stored(function)
     roots = [op for op in function.walk() if _is_root(op, stored)]
     for root, nest in [(root, build_nest(root, stored)) for root in roots]:

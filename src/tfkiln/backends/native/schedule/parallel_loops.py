@@ -13,6 +13,7 @@ _LARGEST_FOR_ONE_THREAD = 1 << 20
 
 
 def pair_loops(function: Function) -> None:
+    """Have independent loops of one kind, such as the two directions of an RNN, run side by side."""
     if any(op.name == HOST_CALL for op in function.walk()):  # Those may change tables and queues, in their order.
         return
     loops = [op for op in function.body if op.role is Role.LOOP and not op.binds and not calls_text(op)]

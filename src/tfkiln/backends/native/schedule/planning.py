@@ -46,7 +46,7 @@ _PRODUCT_ROWS, _PRODUCT_VECTORS, _PRODUCT_DEPTH = 6, 2, 128
 
 
 def merge_and_split(function: Function, machine: Machine) -> None:
-    """Decides which passes over memory the function makes."""
+    """Decide which passes over memory the function makes, by merging, chaining and splitting its nests."""
     may_reorder = ORDERED not in function.attrs
     for block in [function.body, *(block for op in function.walk() for block in op.blocks)]:
         merge_nests(block, may_reorder)
@@ -55,7 +55,7 @@ def merge_and_split(function: Function, machine: Machine) -> None:
 
 
 def schedule_nests(function: Function, machine: Machine) -> None:
-    """Gives each nest op its `plan`."""
+    """Give each nest a `plan`: its loop order, tiles, vector loop, unrolling and parallel loops."""
     for op in function.walk():
         if op.name == vocabulary.NEST:
             chain = chain_of(op)

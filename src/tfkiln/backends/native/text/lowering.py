@@ -72,7 +72,10 @@ def has_heap(function: Function) -> bool:
 
 
 def lower_text(function: Function) -> None:
-    """Every op of `function` can be compiled. Afterwards only its arguments and its results are still strings."""
+    """Replace the ops on strings with calls of text kernels.
+
+    Every op of `function` must be compilable. Afterwards only its arguments and its results are still strings.
+    """
     if has_heap(function):
         return
     ops = [op for op in function.walk() if is_text_op(op)]
