@@ -1,11 +1,12 @@
 """Fuzz one of the readers. Any exception but a `tfkiln.Error` is a finding, as is a hang or a great deal of memory.
 
     python fuzz/make_seeds.py build/fuzz
-    python fuzz/fuzz.py build/fuzz/checkpoint -max_total_time=60     # or graph, saved_model, mlir, tflite
+    python fuzz/fuzz.py build/fuzz/checkpoint -max_total_time=60     # or graph, saved_model, mlir, tflite, keras
 
 Options go to libFuzzer. A finding is saved beside the folder; name that file last to run it again.
 """
 
+import json
 import random
 import shutil
 import sys
@@ -21,8 +22,12 @@ with atheris.instrument_imports(include=["tfkiln"]):
     import tfkiln.importers.tensorflow.files
     from tfkiln.errors import Error
     from tfkiln.formats import checkpoint, table
+    from tfkiln.formats.hdf5 import Hdf5File
     from tfkiln.formats.protos import parse_binary
     from tfkiln.importers import import_model
+    from tfkiln.importers.keras import import_saved
+    from tfkiln.importers.keras.definitions import all_definitions
+    from tfkiln.importers.keras.files import Saved
 
 FILES = {
     "checkpoint": "variables/variables.index",
@@ -30,7 +35,9 @@ FILES = {
     "saved_model": "saved_model.pb",
     "mlir": "model.mlir",
     "tflite": "model.tflite",
+    "keras": "model.json",
 }
+AWKWARD = [None, True, False, -1, 0, 1, 2, 3, 1 << 30, 1 << 40, 1e300, 0.5, "", "same", "int8", [], [0], [1, 1], {}]
 MESSAGES = {"graph": "GraphDef", "saved_model": "SavedModel"}
 
 
@@ -66,6 +73,34 @@ def rewire(kind: str, data: bytes, largest: int, seed: int) -> bytes:
     return message.SerializeToString()[:largest]
 
 
+def read_keras(weights: list[Hdf5File], data: bytes) -> None:
+    """An architecture, against each seed's weights. HDF5 itself is parsed by h5py, in a process that may crash."""
+    try:
+        architecture = json.loads(data)
+    except (ValueError, RecursionError):
+        return
+    for file in weights:
+        with suppress(Error):
+            version = (2, 15) if isinstance(architecture, dict) and "keras_version" in architecture else (3, 16)
+            import_saved(Saved(architecture, version, file), Path(FILES["keras"]), None, None, {})
+
+
+def replace_value(data: bytes, largest: int, seed: int) -> bytes:
+    """Change one value of a JSON text to an awkward one, or to another from the same text."""
+    rng, places = random.Random(seed), []
+    try:
+        pending = [root := [json.loads(data)]]
+    except (ValueError, RecursionError):
+        return atheris.Mutate(data, largest)
+    for holder in pending:
+        keys = list(holder) if isinstance(holder, dict) else range(len(holder))
+        places += [(holder, key) for key in keys if not str(key).endswith(("izer", "constraint"))]
+        pending += [holder[key] for key in keys if isinstance(holder[key], dict | list) and "izer" not in str(key)]
+    (holder, key), (source, other) = rng.choice(places), rng.choice(places)
+    holder[key] = rng.choice([rng.choice(AWKWARD), json.loads(json.dumps(source[other]))])
+    return json.dumps(root[0]).encode()[:largest]
+
+
 def main(corpus: Path, options: list[str], scratch: Path) -> None:
     target = corpus.name
     shutil.copytree(corpus.parent / ".variables", scratch / "variables")
@@ -79,7 +114,13 @@ def main(corpus: Path, options: list[str], scratch: Path) -> None:
     defaults = ["-timeout=10", "-rss_limit_mb=2048", "-max_len=65536", f"-artifact_prefix={corpus}-"]
     arguments = [sys.argv[0], *defaults, *options, *([] if replaying else [str(corpus)])]
     mutator = {"custom_mutator": partial(rewire, MESSAGES[target])} if target in MESSAGES else {}
-    atheris.Setup(arguments, partial(read, scratch / FILES[target]), **mutator)
+    reader = partial(read, scratch / FILES[target])
+    if target == "keras":
+        with atheris.instrument_imports(include=["tfkiln"]):
+            all_definitions()
+        weights = [Hdf5File(path.open("rb"), path, 1 << 26) for path in sorted(corpus.parent.glob(".weights/*"))]
+        reader, mutator = partial(read_keras, weights), {"custom_mutator": replace_value}
+    atheris.Setup(arguments, reader, **mutator)
     atheris.Fuzz()
 
 

@@ -73,6 +73,14 @@ def test_hard_sigmoid_is_that_of_the_keras_that_saved_it(keras, version, slope, 
     assert_close(answer(write_h5(tmp_path / "a.h5", sequential(layer), {}, version)), np.clip(slope * X + 0.5, 0, 1))
 
 
+@pytest.mark.parametrize(("version", "expected"), [("2.15.0", 1.0), ("3.12.0", 1.0), ("3.16.0", 0.5)])
+def test_time_distributed_passes_a_mask_on_as_its_version_did(keras, version, expected, tmp_path):
+    relu = {"class_name": "ReLU", "config": {"trainable": True, "max_value": None}}
+    layers = [("Masking", {"mask_value": 0}), ("TimeDistributed", {"layer": relu}), ("GlobalAveragePooling1D", {})]
+    architecture = sequential(*((kind, own | {"trainable": True}) for kind, own in layers), shape=[None, 2, 1])
+    assert answer(write_h5(tmp_path / "a.h5", architecture, {}, version), [[[1.0], [0.0]]]) == expected
+
+
 LOOP = {"name": "rnn", "units": 2, "return_sequences": False, "go_backwards": False, "stateful": False}
 
 

@@ -105,7 +105,8 @@ def activation_named(entry: Any, version: tuple[int, int]) -> Activation:
     """`entry` is a name, or a function's name with its module."""
     if entry is None:
         return linear
-    name = str(entry.get("config") if isinstance(entry, dict) else entry).rpartition(">")[2]
+    name = str(entry.get("config") if isinstance(entry, dict) else entry)
+    name = name if name == "<lambda>" else name.rpartition(">")[2]  # A registered function is "package>name".
     if key := custom.registered(name):
         return partial(custom.apply_function, key)
     known = KERAS_3_ACTIVATIONS if version[0] == 3 else KERAS_2_ACTIVATIONS

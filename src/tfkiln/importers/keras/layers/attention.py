@@ -112,8 +112,8 @@ def multi_head_attention(
     masks += [ops.expand_dims(_distances(query, value) >= 0, 0)] if use_causal_mask else []
     masks += [ops.expand_dims(op("Abs", _distances(query, value)) < sliding_window, 0)] if sliding_window else []
     key = key or value
-    if call.is_keras_3 and call.layer.kind == "MultiHeadAttention":
-        # Keras 3 strips the masks from the tensors themselves, so the layers that use them later see none.
+    if call.version >= (3, 8) and call.layer.kind == "MultiHeadAttention":
+        # Keras now strips the masks from the tensors themselves, so the layers that use them later see none.
         query.mask = value.mask = key.mask = None
 
     heads, shared_heads = num_heads or num_query_heads, num_heads or num_key_value_heads

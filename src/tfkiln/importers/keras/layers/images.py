@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from tfkiln.errors import UnsupportedError
 from tfkiln.importers.keras import ops
 from tfkiln.importers.keras.definitions import Call, defines
 from tfkiln.importers.keras.graph import Operand, Size, Tensor, op
@@ -137,11 +138,13 @@ def center_crop(call: Call, x: Tensor, *, height: int, width: int, data_format: 
 @defines("RandomCrop", ignores=["bounding_box_format"])
 def random_crop(call: Call, x: Tensor, *, height: int, width: int, data_format: DataFormat = None) -> Tensor:
     call.refuse_training()
-    if call.is_keras_3:
+    size = ops.channels_last(x, data_format, -3).shape[-3:-1]
+    if call.version >= (3, 12) or (call.is_keras_3 and size == [height, width]):
         return x
-    return resize(_cropped_to_aspect(x.astype(call.dtype), height, width), [height, width], "bilinear").astype(
-        call.dtype
-    )
+    if call.version >= (3, 6):
+        raise UnsupportedError("what it does outside training differs among the versions of Keras from 3.6 to 3.11.")
+    middle = _cropped_to_aspect(ops.channels_last(x.astype(call.dtype), data_format, -3), height, width)
+    return ops.in_format(resize(middle, [height, width], "bilinear").astype(call.dtype), data_format, -3)
 
 
 @defines("Rescaling", keeps_mask="in Keras 3")

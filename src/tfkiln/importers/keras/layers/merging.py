@@ -1,4 +1,4 @@
-"""Layers that merge several tensors. Keras 2 masks a time step that any input masks, and Keras 3 one that all do."""
+"""Layers that merge several tensors. Until Keras 3.4 a step was masked if any input masked it, and now if all do."""
 
 from functools import partial, reduce
 from string import ascii_lowercase, ascii_uppercase
@@ -11,6 +11,7 @@ from tfkiln.ir.dtypes import BOOL
 
 _OPS = {"Add": "AddV2", "Average": "AddV2", "Subtract": "Sub", "Multiply": "Mul", "Maximum": "Maximum"}
 _OPS |= {"Minimum": "Minimum"}
+_SKIPS_MASKED_SINCE = (3, 4)
 
 
 def _alike(xs: list[Tensor] | Tensor) -> list[Tensor]:
@@ -23,14 +24,15 @@ def merge(call: Call, inputs: list[Tensor] | Tensor) -> Tensor:
     inputs, kind = _alike(inputs), call.layer.kind
     xs = [ops.with_rank(x, max(x.rank for x in inputs), at=1) for x in inputs]
     masks = [x.mask.astype(BOOL) for x in inputs if x.mask]
-    if call.is_keras_3:
+    skips_masked = call.version >= _SKIPS_MASKED_SINCE
+    if skips_masked:
         mask = reduce(Tensor.__or__, masks) if len(masks) == len(inputs) else None
     else:
         mask = reduce(Tensor.__and__, masks) if masks else None
-    if call.is_keras_3 and kind == "Multiply":
+    if skips_masked and kind == "Multiply":
         y = reduce(Tensor.__mul__, [_where_unmasked(x, 1) for x in xs])
         y = _where_unmasked(y.with_mask(mask), 0) if all(x.mask for x in xs) else y
-    elif call.is_keras_3 and kind in ("Maximum", "Minimum"):
+    elif skips_masked and kind in ("Maximum", "Minimum"):
         y = reduce(partial(_extreme_of_unmasked, kind), xs)
     else:
         y = reduce(partial(op, _OPS[kind]), xs)
@@ -55,7 +57,7 @@ def concatenate(call: Call, inputs: list[Tensor] | Tensor, *, axis: int) -> Tens
     masks = [x.mask.astype(BOOL) if x.mask else ops.full(x, x.sizes[:-1], True, BOOL) for x in xs]
     if ops.normal_axis(axis, y.rank) < y.rank - 1:
         return y.with_mask(ops.concat(masks, axis % y.rank))
-    return y.with_mask(reduce(Tensor.__or__ if call.is_keras_3 else Tensor.__and__, masks))
+    return y.with_mask(reduce(Tensor.__or__ if call.version >= _SKIPS_MASKED_SINCE else Tensor.__and__, masks))
 
 
 @defines("Dot")

@@ -146,7 +146,7 @@ def time_distributed(call: Call, inputs: Tensor | list[Tensor]) -> Any:
 
     def with_mask(y: Tensor) -> Tensor:
         if call.is_keras_3:
-            return parted(y)
+            return parted(y).with_mask(first.mask if call.version < (3, 16) else None)
         if y.mask or not first.mask:
             return parted(y).with_mask(y.mask and parted(y.mask))
         return parted(y).with_mask(ops.reduced("Any", first.mask.astype(BOOL), list(range(2, first.mask.rank))))
