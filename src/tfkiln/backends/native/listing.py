@@ -8,6 +8,7 @@ from tfkiln.backends.native import select, vocabulary
 from tfkiln.backends.native.schedule.nest_ops import chain_of
 from tfkiln.backends.native.schedule.nests import FOLDS, Nest, Node, Position, Store
 from tfkiln.backends.native.schedule.schedules import Plan
+from tfkiln.backends.native.text.calls import CHECKED_TEXT_CALL, TEXT_CALL, Address, Literal
 from tfkiln.ir import Dim, Op, Symbolic, Value
 
 _Namer = Callable[[Value], str]
@@ -18,7 +19,18 @@ def describe(op: Op, name_of: _Namer) -> list[str]:
     if op.name == select.KERNEL:
         operands, results = ([name_of(value) for value in values] for values in (op.operands, op.results))
         return [op.attrs["call"].render("thread", operands, results, str)]
+    if op.name in (TEXT_CALL, CHECKED_TEXT_CALL):
+        arguments = (_text_argument(argument, op, name_of) for argument in op.attrs["arguments"])
+        return [f"{op.attrs['function']}({', '.join([name_of(op.operands[0]), *arguments])});"]
     return list(_chain(op, name_of)) if op.name == vocabulary.NEST else []
+
+
+def _text_argument(argument: object, op: Op, name_of: _Namer) -> str:
+    if isinstance(argument, Address):
+        return name_of(op.results[argument.index] if argument.is_result else op.operands[argument.index])
+    if isinstance(argument, Literal):
+        return f"({argument.type}){{{', '.join(_text_argument(item, op, name_of) for item in argument.items)}}}"
+    return str(argument)
 
 
 def _chain(op: Op, name_of: _Namer) -> Iterator[str]:
