@@ -67,15 +67,17 @@ def test_results_are_the_callers_own_however_inputs_are_laid_out(model_path, bac
 
 @pytest.mark.parametrize("backend", ["reference", "native"])
 def test_sizes_that_were_taken_as_equal_still_broadcast(tmp_path, backend):
-    def tangled(x, mask):
+    def masked_layers(x, mask):
         for _ in range(6):
             x = tf.reshape(tf.tanh(x + mask), [tf.shape(x)[0], -1]) + x
         return {"y": x}
 
     specs = [tf.TensorSpec([None, None], name=name) for name in ("x", "mask")]
-    run = tfkiln.load(saved(tmp_path, tangled, *specs)).compile(backend)
+    run = tfkiln.load(saved(tmp_path, masked_layers, *specs)).compile(backend)
     for mask in (normal(3, 4), normal(1, 4), normal(3, 1), normal(3, 4)):
-        assert_close(run(x=normal(3, 4, seed=1), mask=mask)["y"], tangled(normal(3, 4, seed=1), mask)["y"].numpy())
+        assert_close(
+            run(x=normal(3, 4, seed=1), mask=mask)["y"], masked_layers(normal(3, 4, seed=1), mask)["y"].numpy()
+        )
     with pytest.raises(tfkiln.Error, match="do not broadcast"):
         run(x=normal(3, 4), mask=normal(2, 4))
 

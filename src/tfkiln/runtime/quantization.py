@@ -23,7 +23,7 @@ _LEAST_DECIBELS = 20
 """What rounding any one tensor must leave of the outputs."""
 _LEAST_GAIN = 6
 _LEAST_DECIBELS_WITH_LOOPS = 32
-"""What all of them together must leave, where errors add up over more turns than calibration may have seen."""
+"""What all of them together must leave, where errors add up over more iterations than calibration saw."""
 _VALUES_JUDGED, _MOST_CALLS_JUDGED = 1000, 8
 _FEWEST_VALUES = 500
 
@@ -84,7 +84,7 @@ class _Trials:
         return self._sparing_loops() if self.has_loops and not self.eagerly else self._sparing_sensitive_values()
 
     def _sparing_sensitive_values(self) -> Function:
-        """Damage that is spread over the whole model is not worth a few slow layers."""
+        """An error that is spread over the whole model is not worth a few slow layers."""
         whole, roundings = self._version()
         quality = self._decibels(whole)
         if quality >= _LEAST_DECIBELS:

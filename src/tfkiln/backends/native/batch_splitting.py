@@ -1,6 +1,6 @@
 """When each thread had better run a whole recurrent model on its own part of the batch.
 
-Threads that share a layer meet twice on every turn of a loop, and trade results between their caches. Parts meet once.
+Threads that share a layer meet twice in each iteration, and trade results between their caches. Parts meet once.
 """
 
 from collections.abc import Iterable, Sequence

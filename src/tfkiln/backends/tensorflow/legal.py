@@ -96,7 +96,7 @@ def _row_as_gather(b: Builder, op: Op) -> Tensor | None:
 
 @_rules.on("cumulative")
 def _cumulative(b: Builder, op: Op) -> Tensor | None:
-    """Each turn takes in twice as many of the elements before."""
+    """A scan by doubling: each iteration takes in twice as many of the earlier elements."""
     if op.attrs["kind"] in ("sum", "prod"):
         return None
     (x,) = b.operands(op)

@@ -196,7 +196,7 @@ def _as_registered(op: Op, module: Module) -> Op:
         op.name, op.attrs = f"tf.{kind}", {"f": op.attrs[op.spec.callee]}
     elif (kind := op.kind.removeprefix("Stateless")) in _CONTROL_FLOW:
         op.name = f"tf.Stateless{kind}" if is_pure(op, module) else f"tf.{kind}"
-        if op.kind == "StatelessWhile":  # Its turns may then overlap, which those with effects must not.
+        if op.kind == "StatelessWhile":  # Its iterations may overlap, unlike those with effects.
             op.attrs["_lower_using_switch_merge"] = True
         op.attrs = {name: value for name, value in op.attrs.items() if name not in ("T", "Tin", "Tout", "Tcond")}
         op.attrs["output_shapes"] = tuple(PartialShape(result.type.dims) for result in op.results)

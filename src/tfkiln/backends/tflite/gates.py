@@ -12,7 +12,7 @@ _DEEPEST = 8
 
 @dataclass(frozen=True)
 class Affine:
-    """`weights` are (outputs, inputs). A tensor from outside the loop stands for its row of this turn."""
+    """`weights` are (outputs, inputs). A tensor from outside the loop stands for this iteration's row of it."""
 
     weights: dict[Value, Array]
     bias: Array

@@ -1,6 +1,6 @@
 """Runs independent loops of one kind, such as the two directions of an RNN, side by side.
 
-A thread then keeps one loop's weights in its cache, and the threads meet once instead of on every turn.
+A thread then keeps one loop's weights in its cache, and the threads meet once instead of in every iteration.
 """
 
 from tfkiln.backends.native import vocabulary
