@@ -4,13 +4,11 @@ import tempfile
 import timeit
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import tfkiln
-from tfkiln.backends.tflite import lstm
 
 WIDTHS = (32, 64, 128, 256)
 BATCHES = (1, 16)
@@ -36,8 +34,7 @@ def save_model(units, folder):
 
 def runner(folder, fused):
     path = folder / f"{fused}.tflite"
-    with mock.patch.object(lstm, "MOST_PRODUCTS_BY_DEFAULT", 0):
-        tfkiln.load(folder).convert(path, fuse_lstm=fused)
+    tfkiln.load(folder).convert(path, fuse_lstm=fused)
     return Interpreter(str(path)).get_signature_runner()
 
 

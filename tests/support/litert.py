@@ -1,7 +1,7 @@
 """Core functions as `.tflite` files, and a look inside those."""
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from support.core_programs import assert_same, executable, traced
 from tfkiln.backends.tflite.target import TFLite
@@ -16,9 +16,9 @@ def module_of(program, *arrays, open_axes=True):
     return Module({function.name: function}, {"serving_default": Signature(function.name, *names)})
 
 
-def runner(path, key=None):
+def runner(path, key=None, resolver=OpResolverType.AUTO):
     """Takes the arguments, and gives the results, of a module from `module_of`."""
-    run = Interpreter(str(path)).get_signature_runner(key)
+    run = Interpreter(str(path), experimental_op_resolver_type=resolver).get_signature_runner(key)
 
     def call(*arrays):
         results = run(**{f"x{i}": np.asarray(x) for i, x in enumerate(arrays)})

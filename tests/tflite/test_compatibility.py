@@ -13,8 +13,8 @@ import tfkiln
 from tfkiln import core
 from tfkiln.backends.tflite.target import TFLite
 from tfkiln.formats.flatbuffer_model import read_model
-from tfkiln.formats.flatbuffer_runtimes import oldest_runtime
 from tfkiln.ir import Signature
+from tfkiln.reports.inspection import as_text, inspect
 from tfkiln.runtime.quantization import quantize
 
 
@@ -70,7 +70,7 @@ def test_the_oldest_runtime_for_narrow_weights(path, mode, release):
     module = module_of(embed_and_project, ids, open_axes=False)
     quantize(module, mode)
     TFLite().write(module, path)
-    assert oldest_runtime(read_model(path)[0]).tensorflow == release
+    assert f"TensorFlow Lite {release}, or later" in as_text(inspect(tfkiln.load(path), None, {}))
     assert metadata_of(path)["min_runtime_version"].rstrip(b"\0") == f"{release}.0".encode()
     wanted = np.maximum(normal(50, 64)[ids] @ normal(64, 32) + normal(32), 0)
     np.testing.assert_allclose(runner(path)(ids)[0], wanted, atol=3 if mode == "int4-weights" else 0.4)

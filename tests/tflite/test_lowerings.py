@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from support.core_programs import assert_same
 from support.core_semantics import CASES, normal
 from support.litert import module_of, operators, runner, same_on_litert
 
@@ -120,10 +121,20 @@ def test_scattering_extremes_and_products(path):
 def test_sines_of_large_numbers_and_what_is_not_finite(path):
     def program(b, x, y):
         extremes = core.maximum(x, y), core.minimum(y, x), core.reduce(core.stack([x, y]), "max", [0])
-        return [core.sin(x * 2), core.cos(x), core.exp(x), core.log(x), *extremes]
+        return [
+            core.sin(x * 2),
+            core.cos(x),
+            core.exp(x),
+            core.log(x),
+            *extremes,
+            core.maximum(x, 2),
+            core.minimum(x, 2),
+        ]
 
     x = np.float32([1e5, 1.7e9, -3e9, 1e30, np.nan, np.inf, -np.inf, 0, -1, 2])
-    same_on_litert(path, program, x, x[::-1].copy())
+    same_on_litert(path, program, x, y := np.roll(x, 3))
+    plain = runner(path, resolver=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    assert_same(plain(x, y)[1:], runner(path)(x, y)[1:])
 
 
 def test_a_convolution_of_an_empty_batch_keeps_its_other_sizes(path):
@@ -266,3 +277,7 @@ def test_a_quotient_that_may_be_infinite_needs_float64(path):
 
     with pytest.raises(BlockedError, match="float64"):
         same_on_litert(path, program, np.int32([7]), np.int32([0]))
+
+
+def test_positions_that_are_wanted_only_for_their_count(path):
+    same_on_litert(path, lambda b, x: b.zeros(core.nonzero(x > 0).shape, F32) + 1, normal(9))

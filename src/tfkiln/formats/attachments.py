@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from tfkiln.formats.flatbuffer_runtimes import Runtime
 
 
 class TfliteEnds(NamedTuple):
@@ -20,6 +23,7 @@ class TfliteAttachments:
     metadata: list[tuple[str, bytes]]
     packed_files: list[tuple[str, bytes]]
     """Labels and vocabularies, from the zip archive that follows the flatbuffer."""
+    oldest_runtime: "Runtime"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Which runtimes can load a `.tflite` file. A runtime refuses a file that lists an operator version that it lacks."""
 
+from functools import cache
 from typing import NamedTuple
 
 from tfkiln.formats.flatbuffer import Table
@@ -34,7 +35,7 @@ _ADDED_IN = {
 }
 _OLDEST = 5
 """The first release that reads signatures. Those before it are not told apart."""
-_HIGHEST_VERSION = 20
+_WITH_BLOCKS = 21
 _LITERT = {19: "1.2", 20: "2.0", 21: "2.1", 22: "2.4"}
 """The release of LiteRT that is known to have the same operators. Its first has those of TensorFlow 2.18."""
 
@@ -44,7 +45,7 @@ WITH_OUTSIDE_BUFFERS = {"builtin_code": _RANGE, "deprecated_builtin_code": _RANG
 
 
 class Runtime(NamedTuple):
-    """`because` names the operator versions that rule out the release before."""
+    """`because` names what rules out the release before."""
 
     tensorflow: str
     litert: str
@@ -56,13 +57,23 @@ def oldest_runtime(model: Table) -> Runtime:
     for code in model["operator_codes"] or ():
         kind, version = builtin_of(code), code["version"]
         needs[f"{kind.upper()} version {version}"] = _release(kind, version)
+    tensors = (tensor for subgraph in model["subgraphs"] or () for tensor in subgraph["tensors"] or ())
+    if any((tensor.get("quantization") or {}).get("details") for tensor in tensors):
+        needs["weights with a scale for each block"] = _WITH_BLOCKS
     release = max(needs.values(), default=_OLDEST)
     because = [name for name, needed in needs.items() if needed == release != _OLDEST]
     return Runtime(f"2.{release}", _LITERT.get(release, "1.0"), because)
 
 
+@cache
+def _added() -> dict[str, list[tuple[int, int]]]:
+    """For each operator, its versions with their releases."""
+    added: dict[str, list[tuple[int, int]]] = {}
+    for release, words in _ADDED_IN.items():
+        for kind, version in (word.split(":") for word in words.split()):
+            added.setdefault(kind, []).append((int(version), release))
+    return added
+
+
 def _release(kind: str, version: int) -> int:
-    for release, words in reversed(_ADDED_IN.items()):
-        if any(f"{kind}:{older}" in words.split() for older in range(1, min(version, _HIGHEST_VERSION) + 1)):
-            return release
-    return _OLDEST
+    return max((release for first, release in _added().get(kind, ()) if first <= version), default=_OLDEST)

@@ -13,6 +13,9 @@ from tfkiln.api import Model
 from tfkiln.backends.table import BACKENDS
 from tfkiln.backends.target import Backend
 from tfkiln.errors import BlockedError, Blocker, Error
+from tfkiln.formats.attachments import TfliteAttachments
+from tfkiln.formats.flatbuffer_model import read_model
+from tfkiln.formats.flatbuffer_runtimes import Runtime, oldest_runtime
 from tfkiln.ir import OPEN, Function, Module, Op, Role, Signature, Stage, TensorType
 from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.reports.tables import size_text, table
@@ -36,12 +39,17 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
         signatures[key] = _signature(signature, source, lowered, bounds)
         signatures[key]["placement"] = _placement(prepared, lowered) if lowered else {}
     goal = "compiling"
+    runtimes = {}
+    if isinstance(source_file := model._module.attachments, TfliteAttachments):
+        runtimes["this file"] = source_file.oldest_runtime
     if target and not blockers:
-        goal, blockers = _blockers_for(model, target, bounds)
+        goal, blockers, runtime = _trial_export(model, target, bounds)
+        runtimes |= {"the converted file": runtime} if runtime else {}
     return {
         "signatures": signatures,
         "ops": _counts(prepared.walk()),
         "variables": _variables(model._module, prepared),
+        "runtimes": {file: runtime._asdict() for file, runtime in runtimes.items()},
         "goal": goal,
         "blockers": [asdict(blocker) for blocker in dict.fromkeys(blockers)],
     }
@@ -134,14 +142,14 @@ def _variables(module: Module, prepared: Module) -> list[dict[str, Any]]:
     return [{"name": name, **_type(v.type), "mutable": name in mutable} for name, v in module.variables.items()]
 
 
-def _blockers_for(model: Model, target: str, bounds: Mapping[str, int]) -> tuple[str, list[Blocker]]:
+def _trial_export(model: Model, target: str, bounds: Mapping[str, int]) -> tuple[str, list[Blocker], Runtime | None]:
     """The surest way to know whether a target takes a model is to write it."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            model.convert(Path(scratch) / "model", target, bounds=bounds)
+            model.convert(path := Path(scratch) / "model", target, bounds=bounds)
         except BlockedError as error:
-            return error.goal, error.blockers
-    return f"becoming {target}", []
+            return error.goal, error.blockers, None
+        return f"becoming {target}", [], oldest_runtime(read_model(path)[0]) if target == "tflite" else None
 
 
 def type_text(type: Mapping[str, Any]) -> str:
@@ -168,6 +176,11 @@ def as_text(report: Mapping[str, Any]) -> str:
     lines += table([each["name"], type_text(each), "mutable" if each["mutable"] else "frozen"] for each in shown)
     if len(shown) < len(variables):
         lines.append(f"  and {len(variables) - len(shown)} more, which --json lists")
+    for file, runtime in report["runtimes"].items():
+        because = f", for {', '.join(runtime['because'])}" if runtime["because"] else ""
+        lines.append(
+            f"{file} needs LiteRT {runtime['litert']} or TensorFlow Lite {runtime['tensorflow']}, or later{because}"
+        )
     blockers = [Blocker(**blocker) for blocker in report["blockers"]]
     lines.append(
         str(BlockedError(report["goal"], blockers)) if blockers else f"nothing keeps this model from {report['goal']}"

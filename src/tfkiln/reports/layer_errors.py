@@ -16,7 +16,7 @@ from tfkiln import pipeline
 from tfkiln.analysis.noise import SignalToNoise
 from tfkiln.api import Model, load
 from tfkiln.errors import Error
-from tfkiln.ir import Array, Module
+from tfkiln.ir import Array, Module, Op, Value
 from tfkiln.ir.attributes import attribute_key
 from tfkiln.passes.quantize.ranges import observe
 from tfkiln.passes.quantize.units import LAYERS
@@ -29,6 +29,16 @@ _MOST_DECIBELS = 200
 """JSON has no infinities."""
 
 
+def _with_its_scales(layer: Op) -> Value:
+    """In a `.tflite` file, a dense layer with narrow weights leaves their scales to a product under its own name."""
+    user = layer.result.sole_user
+    return (
+        user.result
+        if user and user.name == "core.mul" and user.location.layer == layer.location.layer
+        else layer.result
+    )
+
+
 class _Watched:
     """Takes a core module over."""
 
@@ -36,7 +46,7 @@ class _Watched:
         self._seen: dict[str, list[Array]] = {}
         for op in list(module.walk()):
             if op.name in LAYERS and op.location.layer:
-                observe(op.result, self._seen.setdefault(op.location.layer, []).append)
+                observe(_with_its_scales(op), self._seen.setdefault(op.location.layer, []).append)
         self._compiled = interpreted(module)
 
     def layer_results(self, key: str, feed: Feed) -> dict[str, Array]:

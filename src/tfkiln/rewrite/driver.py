@@ -82,7 +82,8 @@ class Rules:
     def _rewrite(self, function: Function, op: Op) -> list[Op] | None:
         """The ops that were built in place of `op`, last first."""
         rules = self.by_root.get(op.name)
-        if not rules or (op.results and op.spec.pure and not any(result.users for result in op.results)):
+        is_dead = op.results and op.spec.pure and not op.binds and not any(result.users for result in op.results)
+        if not rules or is_dead:
             return None
         b, previous = Builder(function, before=op), op.previous
         for rule in rules:

@@ -147,7 +147,7 @@ def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
     remove_dead_code(function)
     reshapes.lower_reshapes(function, equal)
     quantized.use_integer_kernels(function)
-    non_finite.mend_kernels(function)
+    non_finite.keep_nans(function)
     reshapes.restate_image_outputs(function)
     isolate_regions(function)
     for op in function.walk():

@@ -1,11 +1,10 @@
-"""Mends the float kernels that lose NaN or infinity, with a few operators that XNNPACK also runs.
+"""Mends the float kernels that lose NaN, with a few operators that XNNPACK also runs.
 
-It follows the choice of integer kernels, which have neither and need no mending.
+MAXIMUM and MINIMUM pass on a NaN in their second operand, which is how one is put back. An ADD would not do: without
+XNNPACK it turns infinity into the largest float. This follows the choice of integer kernels, which need no mending.
 """
 
 from collections.abc import Callable
-
-import numpy as np
 
 from tfkiln.backends.tflite.vocabulary import UNFUSED, tfl
 from tfkiln.core import Builder, Tensor
@@ -13,7 +12,7 @@ from tfkiln.ir import Function, Op
 from tfkiln.ir.dtypes import F32
 
 
-def mend_kernels(function: Function) -> None:
+def keep_nans(function: Function) -> None:
     for op in list(function.walk()):
         if op.name in _MENDS and op.result.type.dtype == F32:
             b, users = Builder(function, before=op.next), list(op.result.users)
@@ -23,39 +22,35 @@ def mend_kernels(function: Function) -> None:
                 user.replace_operand(op.result, mended.value)
 
 
-def _exp(_: Op, y: Tensor, x: Tensor) -> Tensor:
-    """exp(x) is never below x, and MAXIMUM passes on a NaN in its second operand."""
-    return tfl("maximum", y.type, y, x)
+def _exp(_: Op, result: Tensor, x: Tensor) -> Tensor:
+    """exp(x) is never below x."""
+    return tfl("maximum", result.type, result, x)
 
 
-def _log(_: Op, y: Tensor, x: Tensor) -> Tensor:
-    """What x has above the largest float is 0, unless x is infinity or NaN."""
-    excess = tfl("sub", x.type, x, x.builder.constant(np.finfo(np.float32).max, F32), fused_activation_function="RELU")
-    return tfl("add", y.type, y, excess, **UNFUSED)
+def _extreme(op: Op, result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    for limit, other in ((x, y), (y, x)):
+        if limit.constant is not None and limit.type.dims == ():
+            op.set_operands([limit.value, other.value])
+            return result
+    return _with_nans_of(result, tfl("add", result.type, _bounded(x), _bounded(y), **UNFUSED))
 
 
-def _extreme(_: Op, y: Tensor, *operands: Tensor) -> Tensor:
-    for x in operands:
-        if x.constant is None:
-            y = tfl("add", y.type, y, _zero_unless_nan(_bounded(x)), **UNFUSED)
-    return y
-
-
-def _reduced_extreme(op: Op, y: Tensor, x: Tensor, axes: Tensor) -> Tensor:
-    return tfl("add", y.type, y, _zero_unless_nan(tfl("sum", y.type, _bounded(x), axes, **op.attrs)), **UNFUSED)
+def _reduced_extreme(op: Op, result: Tensor, x: Tensor, axes: Tensor) -> Tensor:
+    return _with_nans_of(result, tfl("sum", result.type, _bounded(x), axes, **op.attrs))
 
 
 def _bounded(x: Tensor) -> Tensor:
-    return tfl("relu_n1_to_1", x.type, x)
+    """So that only NaN makes a sum NaN, and infinities of both signs do not."""
+    return tfl("relu6", x.type, x)
 
 
-def _zero_unless_nan(bounded: Tensor) -> Tensor:
-    return tfl("sub", bounded.type, bounded, bounded, **UNFUSED)
+def _with_nans_of(result: Tensor, sums: Tensor) -> Tensor:
+    lowest = tfl("minimum", sums.type, sums.builder.constant(F32.lowest, F32), sums)
+    return tfl("maximum", result.type, result, lowest)
 
 
 _MENDS: dict[str, Callable[..., Tensor]] = {
     "tfl.exp": _exp,
-    "tfl.log": _log,
     "tfl.maximum": _extreme,
     "tfl.minimum": _extreme,
     "tfl.reduce_max": _reduced_extreme,

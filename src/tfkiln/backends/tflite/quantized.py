@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tfkiln.backends.tflite.fused_operators import BIAS_OPERAND
 from tfkiln.backends.tflite.vocabulary import UNFUSED, no_value, tfl
 from tfkiln.core import Builder
 from tfkiln.core.quantized import Grid, NarrowWeights
@@ -167,19 +168,19 @@ def _make_parameters_integer(b: Builder, op: Op, grid: Grid, output: Grid) -> bo
 
 
 def _widen(b: Builder, op: Op) -> None:
-    """FULLY_CONNECTED reads narrow weights itself. For other ops, XNNPACK runs a DEQUANTIZE of a constant only once.
-
-    That gets a byte for each weight, since it reads four bits only from TensorFlow 2.18.
-    """
+    """FULLY_CONNECTED reads narrow weights itself. For other ops, XNNPACK runs a DEQUANTIZE of a constant only once."""
     weights = NarrowWeights.of(op.result)
     assert weights is not None
     if weights.scales is None:
+        for user in list(op.result.users):
+            if user.name in BIAS_OPERAND and user.operands[1] is op.result:
+                _match_bias_to_half_weights(Builder(b.function, before=user), user, weights)
         return op.replace([tfl("dequantize", op.result.type, b.wrap(op.operands[0])).value])
     for user in list(op.result.users):
         if user.name == "tfl.fully_connected" and user.operands[1] is op.result and _suits_hybrid_kernel(weights):
             _make_hybrid(b, user, weights)
     if any(_is_per_channel(weights, axis) for axis in range(weights.values.ndim)):
-        return op.replace([tfl("dequantize", op.result.type, b.wrap(_stored(b, weights, 8))).value])
+        return op.replace([tfl("dequantize", op.result.type, b.wrap(_stored(b, weights, weights.bits))).value])
     if op.result.users:
         scales = weights.scales
         for axis, size in enumerate(weights.values.shape):
@@ -188,14 +189,24 @@ def _widen(b: Builder, op: Op) -> None:
     return None
 
 
+def _match_bias_to_half_weights(b: Builder, layer: Op, weights: NarrowWeights) -> None:
+    """LiteRT 1.2 reads the bias of a layer with float16 weights as float16, whatever it is."""
+    bias = layer.operands[BIAS_OPERAND[layer.name]]
+    if bias.constant is not None and np.abs(bias.constant).max() <= np.finfo(np.float16).max:
+        halves = b.emit("constant", value=bias.constant.astype(np.float16))
+        layer.replace_operand(bias, tfl("dequantize", bias.type, halves).value)
+    elif not bias.producer("tfl.no_value"):
+        layer.replace_operand(layer.operands[1], b.emit("constant", value=weights.values.astype(np.float32)).value)
+
+
 def _make_hybrid(b: Builder, layer: Op, weights: NarrowWeights) -> None:
-    """A MUL applies the channels' scales, because FULLY_CONNECTED takes more than one only from TensorFlow 2.17."""
+    """For int8, a MUL applies the channels' scales: FULLY_CONNECTED takes several only from TensorFlow 2.17."""
     assert weights.scales is not None
     (x, _, bias), scales = layer.operands, weights.scales
     layer.attrs["asymmetric_quantize_inputs"] = True
-    if scales.size == 1 or not _is_per_channel(weights, 0):
+    if weights.bits == 4 or scales.size == 1:
         return layer.set_operands([x, _stored(b, weights, weights.bits), bias])
-    layer.set_operands([x, _constant(b, weights.values, _quantized(weights.bits, scales.max())), no_value(b).value])
+    layer.set_operands([x, _constant(b, weights.values, _quantized(8, scales.max())), no_value(b).value])
     after, users = Builder(b.function, before=layer.next), list(layer.result.users)
     after.location = layer.location
     steps = [("mul", after.emit("constant", value=scales.ravel() / scales.max()))]

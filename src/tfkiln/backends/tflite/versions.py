@@ -13,7 +13,7 @@ _BY_TYPE = {
     "concatenation": {"int8": 2, "int16": 3},
     "conv_2d": {"int8": 3},
     "depthwise_conv_2d": {"int8": 3},
-    "dequantize": {"int8": 2, "float16": 3},
+    "dequantize": {"int8": 2, "float16": 3, "int4": 6},
     "dynamic_update_slice": {"float16": 3, "int16": 4},
     "equal": {"int8": 2, "string": 3},
     "not_equal": {"int8": 2, "string": 3},
@@ -61,11 +61,11 @@ def _for_options(op: Op) -> int:
             return 2
         case "fully_connected" if attrs.get("asymmetric_quantize_inputs") and weights == "int4":
             # Scales for blocks have no version. LiteRT misreads them before 2.1, which is the first to have this one.
-            return 14 if len(_varying_axes(op.operands[1])) > 1 else 10
+            return 14 if len(_varying_axes(op.operands[1])) > 1 else 13
         case "fully_connected" if attrs.get("asymmetric_quantize_inputs"):
             return 9
         case "fully_connected" if weights == "int4":
-            return 10
+            return 12 if _varying_axes(op.operands[1]) else 10
         case "conv_2d" | "depthwise_conv_2d" if weights == "int4":
             return 7
         case "dequantize" if _varying_axes(op.operands[0]):

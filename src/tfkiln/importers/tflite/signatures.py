@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tfkiln.errors import Error
 from tfkiln.formats.attachments import TfliteAttachments, TfliteEnds
 from tfkiln.formats.flatbuffer import Table
+from tfkiln.formats.flatbuffer_runtimes import oldest_runtime
 from tfkiln.importers.tflite.tensors import listed
 from tfkiln.ir import Array
 
@@ -59,7 +60,7 @@ def attachments_of(
             sides.append({name: _described(tensors[named[name]]) for name in (*order, *named)})
         kept[key] = TfliteEnds(*sides)
     main = next((key for key, ends in signatures.items() if ends.subgraph == 0 and not ends.is_cut), None)
-    return TfliteAttachments(kept, main, metadata, packed_files)
+    return TfliteAttachments(kept, main, metadata, packed_files, oldest_runtime(model))
 
 
 def _described(tensor: Table) -> Table:

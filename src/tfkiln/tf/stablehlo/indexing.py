@@ -1,6 +1,7 @@
 """Ops that take their positions from data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tfkiln import core
@@ -97,8 +98,11 @@ def _merged(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @rule("gather", "dynamic_gather")
 def gather(walk: Walk, op: Op, x: Tensor, indices: Tensor, *dynamic_sizes: Tensor) -> Tensor:
-    numbers = op.attrs["dimension_numbers"]
     sizes = walk.b.dims(*dynamic_sizes) if dynamic_sizes else op.attrs["slice_sizes"]
+    return gathered(x, indices, op.attrs["dimension_numbers"], sizes)
+
+
+def gathered(x: Tensor, indices: Tensor, numbers: Mapping[str, Any], sizes: Sequence[Dim]) -> Tensor:
     batching = dict(zip(numbers["operand_batching_dims"], numbers["start_indices_batching_dims"], strict=True))
     batch, starts = _starts(indices, numbers["index_vector_dim"], numbers["start_index_map"], batching)
     starts = {axis: starts[axis] for axis in sorted(starts) if sizes[axis] != x.shape[axis]}
@@ -128,29 +132,41 @@ def _interleaved(labels: Sequence[int], window_places: Sequence[int]) -> list[in
 
 @rule("scatter")
 def scatter(walk: Walk, op: Op, x: Tensor, indices: Tensor, updates: Tensor, *more: Tensor) -> Tensor:
-    """As in XLA, a window that does not lie wholly inside is left out."""
     if more:
         raise unsupported("a scatter into several tensors at once")
-    numbers: dict[str, Any] = op.attrs["scatter_dimension_numbers"]
+    return scattered(x, indices, updates, op.attrs["scatter_dimension_numbers"], partial(_combined, walk, op))
+
+
+def scattered(
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    numbers: Mapping[str, Any],
+    scatter_rows: Callable[[Tensor, Tensor, Tensor], Tensor],
+    whole_windows: bool = True,
+) -> Tensor:
+    """XLA leaves out a window that does not lie wholly inside. LiteRT leaves out only the elements outside."""
     batching = dict(zip(numbers["input_batching_dims"], numbers["scatter_indices_batching_dims"], strict=True))
     batch, given = _starts(indices, numbers["index_vector_dim"], numbers["scattered_dims_to_operand_dims"], batching)
     spanned = [axis for axis in range(x.rank) if axis not in (*numbers["inserted_window_dims"], *batching)]
     labels = _interleaved([*range(-len(batch), 0), *spanned], numbers["update_window_dims"])
     sizes = [updates.shape[labels.index(axis)] if axis in spanned else 1 for axis in range(x.rank)]
-    partial = [axis for axis in range(x.rank) if axis in given or sizes[axis] != x.shape[axis]]
-    starts = {axis: given.get(axis) or walk.b.zeros(batch, I32) for axis in partial}
-    order = [*partial, *(axis for axis in range(x.rank) if axis not in partial)]
+    cut = [axis for axis in range(x.rank) if axis in given or sizes[axis] != x.shape[axis]]
+    starts = {axis: given.get(axis) or x.builder.zeros(batch, I32) for axis in cut}
+    order = [*cut, *(axis for axis in range(x.rank) if axis not in cut)]
 
     flat = _flat_positions(x, batch, starts, sizes)
-    if len(partial) != 1 or sizes[partial[0]] != 1:  # Otherwise core leaves out just the same rows.
-        for axis, start in starts.items():
-            is_inside = (start >= 0) & (start <= x.shape[axis] - sizes[axis])
-            flat = core.select(with_trailing_axes(is_inside, flat.rank), flat, -1)
-    rows = _merged(x, partial)
+    if len(cut) != 1 or sizes[cut[0]] != 1:  # Otherwise core leaves out just the same rows.
+        for place, (axis, start) in enumerate(starts.items(), len(batch)):
+            first, extent = with_trailing_axes(start, flat.rank), sizes[axis]
+            if not whole_windows:
+                first, extent = first + positions(x.builder, flat.shape, place), 1
+            flat = core.select((first >= 0) & (first <= x.shape[axis] - extent), flat, -1)
+    rows = _merged(x, cut)
     updates = core.transpose(
         updates, [labels.index(label) for label in (*range(-len(batch), 0), *order) if label in labels]
     )
-    rows = _combined(walk, op, rows, core.flatten(flat), core.reshape(updates, (flat.size, *rows.shape[1:])))
+    rows = scatter_rows(rows, core.flatten(flat), core.reshape(updates, (flat.size, *rows.shape[1:])))
     return core.transpose(core.reshape(rows, [x.shape[axis] for axis in order]), map(order.index, range(x.rank)))
 
 

@@ -30,7 +30,7 @@ def _builtin(kind: str, dtypes: Collection[DType], builtin: str = "", **fixed: A
         return elementwise(builtin or kind, out, *operands, **attrs, **fixed)
 
 
-for _kind in ("floor", "ceil", "round", "sqrt", "exp", "log", "tanh", "logistic", "gelu", "elu", "leaky_relu"):
+for _kind in ("floor", "ceil", "round", "sqrt", "exp", "tanh", "logistic", "gelu", "elu", "leaky_relu"):
     _builtin(_kind, FLOAT)
 for _kind in ("add", "sub", "mul"):
     _builtin(_kind, NUMBER, **UNFUSED)
@@ -95,14 +95,17 @@ def _rsqrt(_: Builder, out: TensorType, x: Tensor) -> Tensor:
     return 1 / core.sqrt(x)  # XNNPACK's RSQRT gives NaN for 0.
 
 
-def _periodic(kind: str, _: Builder, out: TensorType, x: Tensor) -> Tensor:
-    """XNNPACK's sine is far outside [-1, 1] beyond 10^9. LiteRT's own is exact, and runs above XNNPACK's ranks."""
+def _outside_xnnpack(kind: str, _: Builder, out: TensorType, x: Tensor) -> Tensor:
+    """XNNPACK's sine is far outside [-1, 1] beyond 10^9, and its logarithm of NaN or infinity is 88.
+
+    LiteRT's own kernels are exact, and they run whatever has a rank that XNNPACK does not take.
+    """
     deep = core.reshape(x, (*[1] * _MOST_AXES_IN_XNNPACK, x.size))
     return core.reshape(tfl(kind, deep.type, deep), out.shape)
 
 
-for _kind in ("sin", "cos"):
-    lowers(_kind, dtypes=FLOAT)(partial(_periodic, _kind))
+for _kind in ("sin", "cos", "log"):
+    lowers(_kind, dtypes=FLOAT)(partial(_outside_xnnpack, _kind))
 
 
 @lowers("expm1", dtypes=FLOAT)

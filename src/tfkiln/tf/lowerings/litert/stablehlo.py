@@ -1,16 +1,20 @@
 """StableHLO's gathers, scatters, windows and random bits, as LiteRT's kernels compute them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.indexing import Combine
 from tfkiln.core.random import Philox, halves, joined
 from tfkiln.core.reductions import Reduction
-from tfkiln.ir import Dim, DType, Shape
+from tfkiln.errors import InvalidError
+from tfkiln.ir import DType, Op
 from tfkiln.ir.dims import ceil_div, max_dim, product
-from tfkiln.ir.dtypes import BOOL, I32, I64, U32, U64
+from tfkiln.ir.dtypes import BOOL, I32, U32, U64
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.operands import expect, static_ints
 
@@ -19,107 +23,37 @@ _THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _THREEFRY_PARITY = 0x1BD11BDA
 
 
-@dataclass(frozen=True)
-class _Slices:
-    """Slices of `x` as rows of a matrix. The axes that are indexed or cut come first, and are merged."""
-
-    x: Tensor
-    starts: dict[int, Tensor]
-    """For each indexed axis, where each slice of the batch begins."""
-    batch: Shape
-    sizes: Shape
-
-    @staticmethod
-    def of(x: Tensor, indices: Tensor, vector_axis: int, axes: Sequence[int], sizes: Sequence[Dim]) -> "_Slices":
-        expect(0 <= vector_axis <= indices.rank and len(sizes) == x.rank, "the slices do not fit the operand")
-        vectors = indices[..., None] if vector_axis == indices.rank else core.move_axis(indices, vector_axis, -1)
-        expect(vectors.shape[-1] == len(axes) and {*axes} <= {*range(x.rank)}, "the indices do not fit the operand")
-        starts = {axis: vectors[..., place].astype(I64) for place, axis in enumerate(axes)}
-        return _Slices(x, starts, vectors.shape[:-1], tuple(sizes))
-
-    @property
-    def moving(self) -> list[int]:
-        return [axis for axis, size in enumerate(self.sizes) if axis in self.starts or size != self.x.shape[axis]]
-
-    @property
-    def order(self) -> list[int]:
-        return [*self.moving, *(axis for axis in range(self.x.rank) if axis not in self.moving)]
-
-    def matrix(self) -> Tensor:
-        moved, count = core.transpose(self.x, self.order), len(self.moving)
-        return core.reshape(moved, (product(moved.shape[:count]), *moved.shape[count:]))
-
-    def rows(self, clamps: bool) -> Tensor:
-        """For the batch and then each moving axis. Without clamping, a row outside `x` is -1."""
-        b = self.x.builder
-        rows = b.zeros(self.batch, I64)
-        for place, axis in enumerate(self.moving):
-            extent, size = self.x.shape[axis], self.sizes[axis]
-            start = self.starts.get(axis) or b.zeros(self.batch, I64)
-            start = core.maximum(core.minimum(start, extent - size), 0) if clamps else start
-            index = core.reshape(start, (*self.batch, *[1] * (place + 1))) + b.iota(size, I64)
-            inside = (rows[..., None] >= 0) & (index >= 0) & (index < extent)
-            rows = (
-                rows[..., None] * extent + index
-                if clamps
-                else core.select(inside, rows[..., None] * extent + index, -1)
-            )
-        return rows
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
-def _batch_first(rank: int, window_axes: Sequence[int]) -> list[int]:
-    expect(len({*window_axes} & {*range(rank)}) == len(window_axes), "the slices' axes do not fit the result")
-    return [*(axis for axis in range(rank) if axis not in window_axes), *window_axes]
+def _numbers(op: Op, indices: Tensor) -> dict[str, Any]:
+    """The op's dimension numbers. A file leaves out the lists that are empty, and has no batching axes."""
+    expect(0 <= op.attrs["index_vector_dim"] <= indices.rank, "the indices have no axis for their vectors")
+    return defaultdict(tuple, op.attrs)
 
 
 @lowers("_LiteRtGather")
-def gather(
-    b: Builder,
-    x: Tensor,
-    indices: Tensor,
-    *,
-    index_vector_dim: int,
-    slice_sizes: Sequence[int],
-    start_index_map: Sequence[int] = (),
-    offset_dims: Sequence[int] = (),
-    collapsed_slice_dims: Sequence[int] = (),
-) -> Tensor:
-    slices = _Slices.of(x, indices, index_vector_dim, start_index_map, slice_sizes)
-    rank, kept = len(slices.batch), [size for axis, size in enumerate(slice_sizes) if axis not in collapsed_slice_dims]
-    found = core.gather(slices.matrix(), slices.rows(clamps=True))
-    found = core.transpose(found, [*range(rank), *(rank + axis for axis in _inverse(slices.order))])
-    found = core.reshape(found, (*slices.batch, *kept))
-    return core.transpose(found, _inverse(_batch_first(found.rank, offset_dims)))
+def gather(b: Builder, x: Tensor, indices: Tensor, *, slice_sizes: Sequence[int], op: Op) -> Tensor:
+    from tfkiln.tf.stablehlo.indexing import gathered
+
+    with _fitting():
+        return gathered(x, indices, _numbers(op, indices), slice_sizes)
 
 
 @lowers("_LiteRtScatter")
-def scatter(
-    b: Builder,
-    x: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    *,
-    combine: Combine,
-    index_vector_dim: int,
-    scatter_dims_to_operand_dims: Sequence[int] = (),
-    update_window_dims: Sequence[int] = (),
-    inserted_window_dims: Sequence[int] = (),
-) -> Tensor:
-    updates = core.transpose(updates, _batch_first(updates.rank, update_window_dims))
-    sizes = list(updates.shape[updates.rank - len(update_window_dims) :])
-    for axis in sorted(inserted_window_dims):
-        sizes.insert(axis, 1)
-    slices = _Slices.of(x, indices, index_vector_dim, scatter_dims_to_operand_dims, sizes)
-    rank, matrix, rows = len(slices.batch), slices.matrix(), core.flatten(slices.rows(clamps=False))
-    updates = core.transpose(
-        core.reshape(updates, (*slices.batch, *sizes)), [*range(rank), *(rank + a for a in slices.order)]
-    )
-    matrix = core.scatter(matrix, rows, core.reshape(updates, (rows.size, *matrix.shape[1:])), combine)
-    return core.transpose(core.reshape(matrix, [x.shape[axis] for axis in slices.order]), _inverse(slices.order))
+def scatter(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, combine: Combine, op: Op) -> Tensor:
+    from tfkiln.tf.stablehlo.indexing import scattered
+
+    numbers = _numbers(op, indices)
+    numbers["scattered_dims_to_operand_dims"] = numbers["scatter_dims_to_operand_dims"]
+    with _fitting():
+        return scattered(x, indices, updates, numbers, partial(core.scatter, combine=combine), whole_windows=False)
+
+
+@contextmanager
+def _fitting() -> Iterator[None]:
+    """Nothing has verified the dimension numbers of a `.tflite` file."""
+    try:
+        yield
+    except (LookupError, StopIteration, ValueError) as error:
+        raise InvalidError("the axes that this operator names do not fit its tensors") from error
 
 
 @lowers("_LiteRtReduceWindow")
