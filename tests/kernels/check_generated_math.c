@@ -78,14 +78,15 @@ int main(int words, char **word) {
     CHECK(vfloat, 2, vhypot(x, y), hypotl(a, b));
     CHECK(vfloat, 0, vround(x), rintl(a));
     CHECK(vfloat, 0, vfloor(x), floorl(a));
-    CHECK(vdouble, 3, vexp64(x), expl(a));
-    CHECK(vdouble, 3, vexpm164(x), expm1l(a));
-    CHECK(vdouble, 3, vlog64(x), logl(a));
-    CHECK(vdouble, 3, vlog1p64(x), log1pl(a));
-    CHECK(vdouble, 3, vtanh64(x), tanhl(a));
-    CHECK(vdouble, 3, vsin64(x), sinl(a));
-    CHECK(vdouble, 3, vcos64(x), cosl(a));
-    CHECK(vdouble, 0, vround64(x), rintl(a));
-    CHECK(vdouble, 0, vfloor64(x), floorl(a));
+    CHECK(vdouble, 3, vexp_64(x), expl(a));
+    CHECK(vdouble, 3, vexpm1_64(x), expm1l(a));
+    CHECK(vdouble, 3, vlog_64(x), logl(a));
+    CHECK(vdouble, 3, vlog1p_64(x), log1pl(a));
+    CHECK(vdouble, 3, vtanh_64(x), tanhl(a));
+    CHECK(vdouble, 3, vsin_64(x), sinl(a));
+    CHECK(vdouble, 3, vcos_64(x), cosl(a));
+    CHECK(vdouble, 3, vatan2_64(x, y), atan2l(a, b));
+    CHECK(vdouble, 0, vround_64(x), rintl(a));
+    CHECK(vdouble, 0, vfloor_64(x), floorl(a));
     return failures;
 }

@@ -12,9 +12,9 @@ from tfkiln.analysis.work import Work
 from tfkiln.backends.native.loader import load_copy
 from tfkiln.backends.native.toolchain import Toolchain
 
-_TRIALS = 5
-_ROUNDS_OF_ARITHMETIC = 4_000_000
-_BYTES_IN_A_TRIAL, _SMALLEST_SET, _LARGEST_SET = 1 << 29, 1 << 14, 1 << 28
+_TRIALS = 12
+_ROUNDS_OF_ARITHMETIC = 2_000_000
+_BYTES_IN_A_TRIAL, _SMALLEST_SET, _LARGEST_SET = 1 << 28, 1 << 14, 1 << 28
 
 
 class Share(NamedTuple):

@@ -11,7 +11,7 @@ from tfkiln.backends.native.codegen.vectors import VECTOR_TYPES
 from tfkiln.backends.native.schedule.nests import FOLDS, Access, Nest, Node, Position, Store
 from tfkiln.backends.native.schedule.schedules import lane_bytes, vector_nodes
 from tfkiln.ir import Dim, DType, Value
-from tfkiln.ir.dtypes import BOOL, I64
+from tfkiln.ir.dtypes import BOOL, I64, U64
 
 
 class Names(Protocol):
@@ -95,7 +95,11 @@ class Body:
         while pending:
             store = pending.pop(0)
             (value, position), dtype = store.access, self.nest.nodes[store.node].dtype
-            if dtype == value.type.dtype or self.vector_loop is None or position.strides[self.vector_loop] != 2:
+            if (
+                dtype.bits == value.type.dtype.bits
+                or self.vector_loop is None
+                or position.strides[self.vector_loop] != 2
+            ):
                 self.store(store)
                 continue
             parts = ", ".join(self.operand(part.node, as_vector=True) for part in (store, pending.pop(0)))
@@ -105,7 +109,7 @@ class Body:
         self.lines.add(statement if store.room == 0 else f"if ({self.names.size(store.room)} >= 0) {statement}")
 
     def element(self, access: Access, dtype: DType, rows: Iterable[str] = ()) -> str:
-        """At the first lane. `dtype` may be that of the parts of a complex value."""
+        """At the first lane. A complex value may be taken as its parts, or as words to move."""
         if access in self.packed:
             return self.packed[access]
         value, position = access
@@ -113,7 +117,8 @@ class Body:
         if dtype == value.type.dtype:
             return f"{self.names.address(value, position.offset)}[{' + '.join(moves) or 0}]"
         moves.append(self.names.size(position.offset))
-        return f"(({c_type(dtype)} *){self.names.address(value)})[{' + '.join(moves)}]"
+        type = "kiln_any_word" if dtype == U64 else c_type(dtype)
+        return f"(({type} *){self.names.address(value)})[{' + '.join(moves)}]"
 
     def _moves(self, position: Position, start: tuple[int, str] | None = None) -> list[str]:
         moves = []
@@ -185,7 +190,12 @@ class Body:
         type, address = (
             ("vint8", f"(const int8_t *)&{element}") if dtype == BOOL else (VECTOR_TYPES[dtype], f"&{element}")
         )
-        got = f"VGET({type}, {address}, left)" if step == "1" else f"VGET_STRIDED({type}, {address}, {step}, left)"
+        if step in ("1", "-1"):
+            got = f"{'VGET' if step == '1' else 'VGET_REVERSED'}({type}, {address}, left)"
+        else:
+            got = (
+                f"{'VGET_INTERLEAVED' if step in ('2', '3', '4') else 'VGET_STRIDED'}({type}, {address}, {step}, left)"
+            )
         return vectors.from_bytes(got, self.width) if dtype == BOOL else got
 
     def _put(self, access: Access, dtype: DType, element: str, value: str) -> str:

@@ -1,7 +1,7 @@
 """A chain of loop nests as a C function that covers a box of its parallel loops, and the call that runs it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from tfkiln.backends.native.codegen.elements import c_type
 from tfkiln.backends.native.codegen.loops import LoopWriter, Range
 from tfkiln.backends.native.codegen.text import Lines
 from tfkiln.backends.native.schedule.nests import Chain, Nest
-from tfkiln.backends.native.schedule.schedules import Plan, Schedule, stage_loops, stage_spans
+from tfkiln.backends.native.schedule.schedules import SHORT_LOOP, Plan, Schedule, stage_loops, stage_spans
 from tfkiln.ir import Dim, Value
 from tfkiln.ir.dims import product
 
@@ -112,9 +112,17 @@ class ChainFunction:
                     shared[loop] = replace(limits, first="start", last="stop", span=span, alignment=alignment)
             for stage, schedule in zip(chain.stages, self.plan.schedules, strict=True):
                 ranges = [*shared, *(self._range(stage, loop) for loop in range(chain.shared, len(stage.extents)))]
-                self._write_stage(stage, schedule, ranges)
+                if schedule.if_short:
+                    loop, instead = schedule.if_short
+                    self._write_stage(stage, instead, ranges, f"if ({self.size(stage.extents[loop])} <= {SHORT_LOOP})")
+                    self._write_stage(stage, schedule, ranges, "else")
+                else:
+                    inner = stage.extents[chain.shared : stage.kept] if len(chain.stages) > 1 else ()
+                    has_points = _all_positive(inner, self)
+                    self._write_stage(stage, schedule, ranges, f"if ({has_points})" if has_points else "")
 
-    def _write_stage(self, stage: Nest, schedule: Schedule, ranges: list[Range]) -> None:
+    def _write_stage(self, stage: Nest, schedule: Schedule, ranges: Sequence[Range], head: str) -> None:
+        ranges = list(ranges)
         chain, body = self.chain, Body(stage, self, self._lines, schedule.vector)
         body.entered = set(range(stage.kept)) - set(stage_loops(chain, stage))
         if chain.shared:
@@ -124,8 +132,7 @@ class ChainFunction:
             # One empty loop makes the others pointless, however long they are.
             limits = ranges[stage.kept]
             ranges[stage.kept] = replace(limits, last=f"({has_terms} ? {limits.last} : 0)", extent=None)
-        has_points = _all_positive(stage.extents[chain.shared : stage.kept], self) if len(chain.stages) > 1 else ""
-        with self._lines.block(f"if ({has_points})" if has_points else ""):
+        with self._lines.block(head):
             LoopWriter(body, schedule, ranges).write()
 
 

@@ -9,7 +9,7 @@ from tfkiln.backends.native.codegen.bodies import Body
 from tfkiln.backends.native.codegen.elements import c_type, width_of
 from tfkiln.backends.native.codegen.reducers import Reducer
 from tfkiln.backends.native.schedule.nests import Access
-from tfkiln.backends.native.schedule.schedules import WIDEST_VECTOR_BYTES, Schedule, packed_rows
+from tfkiln.backends.native.schedule.schedules import WIDEST_VECTOR_BYTES, Schedule, element_type, packed_rows
 from tfkiln.ir import Dim
 from tfkiln.ir.dims import terms_of
 from tfkiln.ir.dtypes import BOOL
@@ -170,7 +170,7 @@ class LoopWriter:
         for number, access in enumerate(self.schedule.packed):
             rows = packed_rows(self.nest, self.spans, self.schedule, access)
             assert vector is not None and rows is not None
-            other, columns, dtype = rows[0], self.schedule.tiles[vector], access.value.type.dtype
+            other, columns, dtype = rows[0], self.schedule.tiles[vector], element_type(self.nest, access)
             self.lines.add(f"_Alignas(KILN_CACHE_LINE) {c_type(dtype)} pack{number}[{rows[1] * columns}];")
             row, column = (f"(i{loop} - {self.ranges[loop].first})" for loop in (other, vector))
             elements[access] = f"pack{number}[{row} * {columns} + {column}]"

@@ -72,7 +72,7 @@ class Reducer:
     def merge_lanes(self, state: Sequence[str]) -> None:
         """Leaves the result of all the lanes in each."""
         self.body.lines.add("KILN_UNROLL")
-        with self.body.block("for (int8_t gap = VLANES / 2; gap > 0; gap /= 2)"):
+        with self.body.block("for (int gap = VLANES / 2; gap > 0; gap /= 2)"):
             others = self.state("o", "")
             for dtype, other, name in zip(self.dtypes, others, state, strict=True):
                 self.body.lines.add(f"const {self._type(dtype)} {other} = VSHUFFLE({name}, {name}, lane ^ gap);")

@@ -18,17 +18,17 @@ VECTOR_TYPES = {
     BOOL: "vmask",
 }
 
-# Functions on whole registers. Each of float64 has the name of its float32 twin, followed by 64.
+# Functions on whole registers. Each of float64 has the name of its float32 twin, followed by _64.
 _OF_FLOATS = {
     **{name: f"v{name}" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
-    **{name: f"v{name}" for name in ("round", "floor", "max", "min", "fma")},
+    **{name: f"v{name}" for name in ("round", "floor", "max", "min", "fma", "atan2")},
     "logistic": "vsigmoid",
 }
 _FUNCTIONS = {
-    F64: {kind: f"{name}64" for kind, name in _OF_FLOATS.items()},
+    F64: {kind: f"{name}_64" for kind, name in _OF_FLOATS.items()},
     F32: {
         **_OF_FLOATS,
-        **{name: f"v{name}" for name in ("erf", "erfc", "gelu", "gelu_tanh", "atan2", "pow", "hypot")},
+        **{name: f"v{name}" for name in ("erf", "erfc", "gelu", "gelu_tanh", "pow", "hypot")},
         "quick_exp": "vexp_quick",
         "rem": "vfmod",
     },
@@ -130,7 +130,7 @@ def _cast(operand: str, source: DType, dtype: DType, width: int) -> str | None:
     if dtype.bits == 64 or dtype == U32:
         return None
     if source == F64:
-        in_range = f"VSELECT(vfloat64, vabs64({operand}) < 0x1p31, {operand}, vsplat64(-0x1p31))"
+        in_range = f"VSELECT(vfloat64, vabs_64({operand}) < 0x1p31, {operand}, vsplat_64(-0x1p31))"
         return _resized(_converted(in_range, F64, I32), I32, dtype)
     return _resized(_call("vtruncate", I32, [operand], F32, width), I32, dtype)
 

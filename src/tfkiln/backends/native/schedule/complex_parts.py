@@ -4,11 +4,14 @@ from dataclasses import replace
 
 from tfkiln.backends.native.schedule.nests import Access, Nest, NestBuilder, Node, Position
 from tfkiln.core.elementwise import real_dtype
+from tfkiln.ir.dtypes import C64, U64
 
 
 def with_real_arithmetic(nest: Nest) -> Nest:
     if not any(node.dtype.is_complex for node in nest.nodes):
         return nest
+    if nest.only_moves and all(node.dtype == C64 for node in nest.nodes):
+        return replace(nest, nodes=tuple(replace(node, dtype=U64) for node in nest.nodes))
     body = NestBuilder()
     parts: dict[int, tuple[int, ...]] = {}
 

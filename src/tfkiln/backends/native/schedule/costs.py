@@ -13,6 +13,8 @@ from tfkiln.ir.dims import evaluate, product
 
 _OPEN_SIZE, _SHORTEST_OPEN_LOOP = 64, 16
 _CACHE_LINE = 64
+_SHUFFLED_STRIDES = (-1, 2, 3, 4)
+"""Those at which `lanes.h` loads whole vectors and shuffles them."""
 
 # Cycles for one element, and for one vector.
 _PLAIN = 0.4, 0.4
@@ -110,7 +112,8 @@ class _Estimate:
         for number, (node, loops) in enumerate(zip(nest.nodes, nest.varies_along, strict=True)):
             if number in nest.folds:
                 # Each step waits for the one before it, unless copies fill the gap.
-                total += self.times(everywhere) * max(3 / math.prod(self.schedule.unroll.values()), 0.5)
+                latency = 1 if node.dtype.is_integer else 3
+                total += self.times(everywhere) * max(latency / math.prod(self.schedule.unroll.values()), 0.5)
                 total += self.times(loops) * _ACROSS_LANES if vector in nest.folded else 0
             elif node.kind != "load":
                 total += self.times(loops) * _node_cycles(node, vector in loops)
@@ -141,9 +144,12 @@ class _Estimate:
             return times * plain + missing
         if strides[vector] == 1:
             return times * (plain + self.partial * _PARTIAL_VECTOR * plain * 2) + missing
-        if strides[vector] in (-1, 2) and (plain < 1 or access.value.type.dtype.is_complex):
-            return times * 2
-        return (times * (plain + 0.4) + missing) * self.lanes
+        is_shuffled = plain < 1 or (access.value.type.dtype.is_complex and strides[vector] == 2)
+        if strides[vector] in _SHUFFLED_STRIDES and is_shuffled:
+            return times * (abs(typical(strides[vector])) + 0.5)
+        # Lanes that are far apart are each a stream of their own, which is more than the caches follow well.
+        is_far = abs(typical(strides[vector])) * bytes_each(access.value.type.dtype) >= _CACHE_LINE
+        return (times * (plain + (1.0 if is_far else 0.4)) + missing) * self.lanes
 
     def _misses(self, access: Access, loops: frozenset[int]) -> float:
         """The cost of each access if the innermost loop walks over more cache lines than stay until their next use."""

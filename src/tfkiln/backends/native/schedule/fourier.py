@@ -21,6 +21,8 @@ rules = Rules()
 _LONGEST_ROW = 2048
 _LARGEST_RADIX = 61
 _MOST_STORED_ROOTS = 1 << 16
+_STAGGER = 9
+"""Spare numbers in a buffer, so that the two buffers do not contend for the same places in the cache."""
 
 
 def has_known_length(op: Op) -> bool:
@@ -49,7 +51,8 @@ def _call(x: Tensor, kind: str, length: int, dtype: DType, result_length: int) -
     b, parts = x.builder, real_dtype(x.dtype)
     roots = b.constant(_roots(np.arange(length), length), complex_dtype(parts))
     complex_length = length if kind in ("forward", "inverse") else length // 2 + 1
-    attrs = {"kind": kind, "scratch_floats": complex_length * WIDEST_VECTOR_BYTES}  # Two buffers of two parts.
+    # Two buffers, each with two vectors for each number: as many floats as one vector has bytes.
+    attrs = {"kind": kind, "scratch_floats": (complex_length + _STAGGER) * WIDEST_VECTOR_BYTES}
     (result,) = b.insert(vocabulary.FOURIER, [x, roots], [TensorType(dtype, (*x.shape[:-1], result_length))], attrs)
     return result
 

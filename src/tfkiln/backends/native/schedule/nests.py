@@ -115,6 +115,10 @@ class Nest:
         return any(self.nodes[number].kind == "scan" for number in self.folds)
 
     @property
+    def only_moves(self) -> bool:
+        return all(node.kind in ("load", "literal") for node in self.nodes) and not self.scatter
+
+    @property
     def summary(self) -> str:
         """What it computes, in a few words."""
         computed = (node for node in self.nodes if node.operands and node.kind not in ("load", "row"))

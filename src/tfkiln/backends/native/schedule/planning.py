@@ -22,6 +22,7 @@ from tfkiln.backends.native.schedule.nest_ops import chain_of
 from tfkiln.backends.native.schedule.nests import Chain, Nest, moving_loops
 from tfkiln.backends.native.schedule.partials import split_nests
 from tfkiln.backends.native.schedule.schedules import (
+    SHORT_LOOP,
     WIDEST_VECTOR_BYTES,
     Plan,
     Schedule,
@@ -40,8 +41,8 @@ _ENOUGH_GRAINS, _SMALLEST_CUT = 64, 512
 _ACCUMULATORS = 4
 _TERMS_IN_A_BLOCK = 32
 """Each lane adds up about this many floats plainly. The blocks are then added with compensation."""
-_ROWS_IN_A_BLOCK = 16
-"""Walking down columns reads this many streams at once, which is about what a prefetcher follows."""
+_ROWS_IN_A_BLOCK = 8
+"""Walking down columns reads this many streams at once, which a cache has places for even at a stride of 4,096."""
 _PRODUCT_ROWS, _PRODUCT_VECTORS, _PRODUCT_DEPTH = 6, 2, 128
 
 
@@ -205,12 +206,15 @@ def _across(
     """Each lane has a result of its own."""
     width, terms, order = lane_bytes(nest, vector), product(spans[nest.kept :]), _innermost(loops, vector)
     vectors = typical(spans[vector]) * width // machine.vector_bytes
-    if is_product(nest) and (rows := _sharing_loop(nest, loops, vector)) is not None:
+    if is_product(nest) and (rows := _sharing_loop(nest, spans, loops, vector)) is not None:
         depth = max(typical(terms), 1)
-        height = min(max(machine.level_2_bytes // 2 // (depth * width) // _PRODUCT_ROWS, 8), 24) * _PRODUCT_ROWS
+        height = min(max(machine.level_2_bytes // 2 // (depth * width) // _PRODUCT_ROWS, 16), 24) * _PRODUCT_ROWS
         tiles = {rows: height, vector: _PRODUCT_VECTORS * WIDEST_VECTOR_BYTES // width}
         unroll = {rows: min(_PRODUCT_ROWS, typical(spans[rows])), vector: max(min(_PRODUCT_VECTORS, vectors), 1)}
         tiled = Schedule(_innermost(loops, rows, vector), vector, tiles, unroll, _PRODUCT_DEPTH)
+        if not isinstance(spans[rows], int):
+            for_one_row = cheapest_schedule(nest, [*spans[:rows], 1, *spans[rows + 1 :]], loops, machine)
+            tiled = replace(tiled, if_short=(rows, for_one_row))
         yield _with_packing(nest, spans, tiled, machine)
         return
     unroll = {vector: _copies(nest, vectors)}
@@ -224,8 +228,9 @@ def _across(
     yield Schedule(order, vector, {vector: tile}, unroll, _TERMS_IN_A_BLOCK if is_narrow else _ROWS_IN_A_BLOCK)
 
 
-def _sharing_loop(nest: Nest, loops: Sequence[int], vector: int) -> int | None:
+def _sharing_loop(nest: Nest, spans: Sequence[Dim], loops: Sequence[int], vector: int) -> int | None:
     """A kept loop whose iterations all use the same vectors, as the rows of a product do."""
     folded = [position for _, position in nest.loads if position.strides[nest.folded[-1]] != 0]
     moved = {loop for position in folded if position.strides[vector] != 0 for loop in moving_loops(position)}
-    return next((loop for loop in reversed(loops) if loop not in moved and loop != vector), None)
+    sharing = (loop for loop in reversed(loops) if loop not in moved and loop != vector)
+    return next((loop for loop in sharing if typical(spans[loop]) > SHORT_LOOP), None)

@@ -12,6 +12,7 @@ from tfkiln.ir.dtypes import BF16, F16
 
 WIDEST_VECTOR_BYTES = 64
 """The same C is built for every processor, so whatever must hold whole vectors holds a multiple of this."""
+SHORT_LOOP = 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Schedule:
     """These go through a buffer for each tile, in which the vector loop is contiguous."""
     peels: bool = False
     """Whether the last, partial vector has code of its own, so that the others need no test."""
+    if_short: "tuple[int, Schedule] | None" = None
+    """A loop of open extent, and the schedule to run instead in calls where that is at most `SHORT_LOOP`."""
 
     @property
     def outer(self) -> list[int]:
@@ -90,8 +93,7 @@ def _lane_types(nest: Nest, loop: int) -> set[DType]:
 def lane_bytes(nest: Nest, loop: int) -> int:
     """The width of the widest element, which decides the number of lanes. 16-bit floats compute as float32."""
     types = _lane_types(nest, loop)
-    only_moves = all(node.kind in ("load", "literal") for node in nest.nodes) and not nest.scatter
-    return max(4 if dtype in (F16, BF16) and not only_moves else dtype.bits // 8 for dtype in types)
+    return max(4 if dtype in (F16, BF16) and not nest.only_moves else dtype.bits // 8 for dtype in types)
 
 
 def can_vectorise(nest: Nest, loop: int) -> bool:
@@ -104,14 +106,19 @@ def can_vectorise(nest: Nest, loop: int) -> bool:
     return all(dtype.kind in ("bool", "int", "uint", "float") and dtype.bits >= 8 for dtype in _lane_types(nest, loop))
 
 
+def element_type(nest: Nest, access: Access) -> DType:
+    loads = [node for node in nest.nodes if node.kind == "load" and node.access == access]
+    return (loads + [nest.nodes[store.node] for store in nest.stores if store.access == access])[0].dtype
+
+
 def packed_rows(nest: Nest, spans: Sequence[Dim], schedule: Schedule, access: Access) -> tuple[int, int] | None:
     """If `access` can be packed: the loop that it runs along besides the vector loop, and that loop's span."""
     inside = [*schedule.inner, *(nest.folded[-1:] if schedule.block else nest.folded)]
     loops = [loop for loop in moving_loops(access.position) if loop in inside]
     if schedule.vector not in schedule.tiles or schedule.vector not in loops or len(loops) != 2 or access.position.rows:
         return None
-    if access.value.type.dtype.is_complex:
-        return None
+    if element_type(nest, access).bits != access.value.type.dtype.bits:
+        return None  # It takes one part of each complex number.
     (other,) = (loop for loop in loops if loop != schedule.vector)
     stores = [store for store in nest.stores if store.access == access]
     if any(store.room != 0 or nest.folds for store in stores) or (nest.folds and other < nest.kept):

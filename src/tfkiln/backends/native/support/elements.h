@@ -4,6 +4,8 @@
 
 #include "common.h"
 
+typedef uint64_t kiln_any_word __attribute__((may_alias, aligned(4)));
+
 #define KILN_BITCAST(from, to, x)                                                                                      \
     (((union {                                                                                                         \
          from given;                                                                                                   \

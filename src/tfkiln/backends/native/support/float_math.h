@@ -47,7 +47,7 @@ KILN_INLINE vfloat vfloor(vfloat x) {
 }
 
 static __attribute__((noinline, unused)) vfloat vsine_of_large(vfloat x, int quarters) {
-    const vdouble halves[] = {vsine64(VHALF_AS_DOUBLES(x, 0), quarters), vsine64(VHALF_AS_DOUBLES(x, 1), quarters)};
+    const vdouble halves[] = {vsine_64(VHALF_AS_DOUBLES(x, 0), quarters), vsine_64(VHALF_AS_DOUBLES(x, 1), quarters)};
     return VJOINED(vfloat, halves);
 }
 
@@ -101,7 +101,7 @@ KILN_INLINE vfloat vpow(vfloat x, vfloat y) {
     vdouble halves[2];
     KILN_UNROLL
     for (int half = 0; half < 2; half++)
-        halves[half] = vexp64(VHALF_AS_DOUBLES(y, half) * vlog64(VHALF_AS_DOUBLES(base, half)));
+        halves[half] = vexp_64(VHALF_AS_DOUBLES(y, half) * vlog_64(VHALF_AS_DOUBLES(base, half)));
     const vint is_whole = vfloor(y) == y, is_odd = is_whole & (vfloor(y * 0.5f) != y * 0.5f);
     const vint is_one = (y == 0.0f) | (x == 1.0f) | ((base == 1.0f) & (vabs(y) == infinity));
     const vfloat magnitude = vselect(is_one, vsplat(1), VJOINED(vfloat, halves));
@@ -116,7 +116,7 @@ KILN_INLINE vfloat vfmod(vfloat x, vfloat y) {
     KILN_UNROLL
     for (int half = 0; half < 2; half++) {
         const vdouble a = VHALF_AS_DOUBLES(dividend, half), b = VHALF_AS_DOUBLES(divisor, half);
-        halves[half] = a - vfloor64(a / b) * b;
+        halves[half] = a - vfloor_64(a / b) * b;
     }
     vfloat rest = vcopysign(VJOINED(vfloat, halves), x);
     const vint is_hard = ~((dividend < divisor * 0x1p27f) & (divisor < __builtin_inff()));

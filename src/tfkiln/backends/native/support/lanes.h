@@ -77,14 +77,13 @@ KILN_VECTORS(int32_t);
 /* Lane number `lane` is lane number `from` of `a` followed by `b`. `from` is an expression in `lane` and constants. */
 #ifdef __clang__
 #define VSHUFFLE(a, b, from)                                                                                           \
-    VBUILD(__typeof__(+a), ((from) < VLANES_OF(__typeof__(a)) ? a : b)[(from) % VLANES_OF(__typeof__(a))])
+    VBUILD(__typeof__(+a), ((from) & VLANES_OF(__typeof__(a)) ? b : a)[(from) & (VLANES_OF(__typeof__(a)) - 1)])
 #else
 #define VSHUFFLE(a, b, from)                                                                                           \
     ({                                                                                                                 \
         typedef __typeof__((a < a)[0]) place;                                                                          \
         typedef place places __attribute__((vector_size(sizeof a)));                                                   \
-        const places lane = VLANE_NUMBERS(places);                                                                     \
-        __builtin_shuffle(a, b, from);                                                                                 \
+        __builtin_shuffle(a, b, VBUILD(places, from));                                                                 \
     })
 #endif
 
@@ -135,7 +134,7 @@ KILN_INLINE vfloat kiln_as_floats(const void *vector, size_t bytes) {
 /* The lane to read for `lane`, so that lanes past `count` repeat the last element. */
 #define VLANE_WITHIN(count) (lane < (count) ? lane : (count) - 1)
 
-/* Elements that are `stride` apart. Reversed and interleaved ones take a shuffle, and any others a load each. */
+/* Elements that are `stride` apart, with a load for each. */
 #define VGET_STRIDED(type, from, stride, count)                                                                        \
     ({                                                                                                                 \
         type spaced;                                                                                                   \
@@ -143,16 +142,43 @@ KILN_INLINE vfloat kiln_as_floats(const void *vector, size_t bytes) {
             spaced = VGET(type, from, count);                                                                          \
         } else if ((stride) == 0) {                                                                                    \
             spaced = VSPLAT(type, *(from));                                                                            \
-        } else if (__builtin_constant_p(stride) && (stride) == -1 && (count) >= VLANES) {                              \
-            const type backwards = VLOAD(type, (from) - (VLANES - 1));                                                 \
-            spaced = VSHUFFLE(backwards, backwards, VLANES - 1 - lane);                                                \
-        } else if (__builtin_constant_p(stride) && (stride) == 2 && (count) >= VLANES) {                               \
-            const type low = VLOAD(type, from), high = VLOAD(type, (from) + (VLANES - 1));                             \
-            spaced = VSHUFFLE(low, high, 2 * lane + lane / (VLANES / 2));                                              \
         } else {                                                                                                       \
             spaced = VBUILD(type, (from)[VLANE_WITHIN(count) * (stride)]);                                             \
         }                                                                                                              \
         spaced;                                                                                                        \
+    })
+
+#define VGET_REVERSED(type, from, count)                                                                               \
+    ({                                                                                                                 \
+        type backwards;                                                                                                \
+        if ((count) >= VLANES) {                                                                                       \
+            backwards = VLOAD(type, (from) - (VLANES - 1));                                                            \
+            backwards = VSHUFFLE(backwards, backwards, VLANES - 1 - lane);                                             \
+        } else {                                                                                                       \
+            backwards = VGET_STRIDED(type, from, -1, count);                                                           \
+        }                                                                                                              \
+        backwards;                                                                                                     \
+    })
+
+/* For a small constant stride. Each shuffle takes in the wanted elements of one more vector, and the last vector ends
+ * at the last of them. */
+#define VGET_INTERLEAVED(type, from, stride, count)                                                                    \
+    ({                                                                                                                 \
+        type taken;                                                                                                    \
+        if ((count) >= VLANES && VLANES >= stride) {                                                                   \
+            taken = VLOAD(type, from);                                                                                 \
+            _Pragma("GCC unroll 3") for (int part = 1; part < stride; part++) {                                        \
+                const int start = part * VLANES - (part + 1 == stride ? stride - 1 : 0);                               \
+                const type next = VLOAD(type, (from) + start);                                                         \
+                taken = VSHUFFLE(taken, next,                                                                          \
+                                 lane * stride >= part * VLANES ? lane * stride - start + VLANES                       \
+                                 : part == 1                    ? lane * stride                                        \
+                                                                : lane);                                               \
+            }                                                                                                          \
+        } else {                                                                                                       \
+            taken = VGET_STRIDED(type, from, stride, count);                                                           \
+        }                                                                                                              \
+        taken;                                                                                                         \
     })
 
 #define VPUT_STRIDED(to, stride, count, x)                                                                             \

@@ -86,6 +86,21 @@ KILN_DEFINE_TRANSPOSE(transpose_shorts, int16_t)
 KILN_DEFINE_TRANSPOSE(transpose_words, int32_t)
 KILN_DEFINE_TRANSPOSE(transpose_longs, int64_t)
 
+/* Rows are a few cache lines long and far apart, which no prefetcher follows. */
+static void copy_rows(char *to, ptrdiff_t to_row, const char *from, ptrdiff_t from_row, ptrdiff_t rows,
+                      ptrdiff_t bytes) {
+    enum { ROWS_AHEAD = 12 };
+    for (ptrdiff_t i = 0; i < rows; i++) {
+        const char *ahead = from + kiln_least(i + ROWS_AHEAD, rows - 1) * from_row;
+        ptrdiff_t done = 0;
+        for (; done + (ptrdiff_t)sizeof(vfloat) <= bytes; done += sizeof(vfloat)) {
+            __builtin_prefetch(ahead + done);
+            memcpy(to + i * to_row + done, from + i * from_row + done, sizeof(vfloat));
+        }
+        if (done < bytes) memcpy(to + i * to_row + done, from + i * from_row + done, bytes - done);
+    }
+}
+
 KILN_INLINE void copy_each(char *to, kiln_strides to_strides, const char *from, kiln_strides from_strides,
                            ptrdiff_t rows, ptrdiff_t columns, const int width) {
     for (ptrdiff_t i = 0; i < rows; i++)
@@ -103,9 +118,7 @@ KILN_API void kiln_copy_matrix(void *to, kiln_strides to_strides, const void *fr
         kiln_copy_matrix(to, (kiln_strides){to_strides.column, to_strides.row}, from,
                          (kiln_strides){from_strides.column, from_strides.row}, columns, rows, width);
     } else if (from_strides.column == 1 && to_strides.column == 1) {
-        for (ptrdiff_t i = 0; i < rows; i++)
-            memcpy((char *)to + i * to_strides.row * width, (const char *)from + i * from_strides.row * width,
-                   columns * width);
+        copy_rows(to, to_strides.row * width, from, from_strides.row * width, rows, columns * width);
     } else if (has_blocks && from_strides.column == 1 && to_strides.row == 1) {
         switch (width) {
         case 1: transpose_bytes(to, to_strides.column, from, from_strides.row, rows, columns); break;

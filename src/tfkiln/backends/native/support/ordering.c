@@ -3,6 +3,7 @@
 #include "double_math.h"
 
 enum { MOST_RANKED = 128, RANKED_BITS = 24, WIDEST_DIGIT = 11, MOST_DIGITS = 3, SAMPLES = 127, MOST_PARTS = 8 };
+enum { BATCH = 8 };
 
 /* An unsigned number in the order of element `at` of the whole matrix. */
 KILN_INLINE uint64_t key_at(const kiln_order_layer *layer, ptrdiff_t at) {
@@ -44,19 +45,45 @@ static void sort_by_rank(const uint64_t *from, uint64_t *to, int count) {
     }
 }
 
+/* Counts each item in the entry of `places` for its digit. With `to`, that entry is also where the item goes. A load
+ * may have to wait until the address of each store before it is known, so the loads of a batch come first. */
+KILN_INLINE void deal_batch(const uint64_t *items, const int size, int shift, uint32_t mask, uint32_t *places,
+                            uint64_t *to) {
+    uint32_t digits[BATCH], taken[BATCH];
+    KILN_UNROLL
+    for (int i = 0; i < size; i++)
+        digits[i] = items[i] >> shift & mask;
+    KILN_UNROLL
+    for (int i = 0; i < size; i++)
+        taken[i] = places[digits[i]]++;
+    KILN_UNROLL
+    for (int i = 0; i < size; i++)
+        if (to) to[taken[i]] = items[i];
+}
+
+KILN_INLINE void deal(const uint64_t *items, ptrdiff_t count, int shift, uint32_t mask, uint32_t *places,
+                      uint64_t *to) {
+    ptrdiff_t i = 0;
+    for (; i + BATCH <= count; i += BATCH)
+        deal_batch(items + i, BATCH, shift, mask, places, to);
+    for (; i < count; i++)
+        deal_batch(items + i, 1, shift, mask, places, to);
+}
+
 /* From the lowest digit up, back and forth between `a` and `b`. Gives the one that the items end in. */
-static uint64_t *sort_by_digits(uint64_t *a, uint64_t *b, ptrdiff_t count, int digits, int digit_bits) {
+static __attribute__((nonnull)) uint64_t *sort_by_digits(uint64_t *a, uint64_t *b, ptrdiff_t count, int digits,
+                                                         int digit_bits) {
     uint32_t places[1 << WIDEST_DIGIT];
     const uint32_t mask = (1u << digit_bits) - 1;
     for (int shift = 32; digits-- > 0; shift += digit_bits) {
         memset(places, 0, sizeof *places << digit_bits);
-        _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < count; i++) places[a[i] >> shift & mask]++;
+        deal(a, count, shift, mask, places, NULL);
         for (uint32_t digit = 0, sum = 0; digit <= mask; digit++) {
             const uint32_t here = places[digit];
             places[digit] = sum;
             sum += here;
         }
-        _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < count; i++) b[places[a[i] >> shift & mask]++] = a[i];
+        deal(a, count, shift, mask, places, b);
         uint64_t *const sorted = b;
         b = a, a = sorted;
     }
@@ -87,7 +114,13 @@ static void sort_items(const kiln_order_layer *given, ptrdiff_t row, uint64_t *i
     for (ptrdiff_t first = 0, end; dropped && first < count; first = end) {
         for (end = first + 1; end < count && (items[end] ^ items[first]) >> 32 == 0;)
             end++;
-        if (end - first > 1) sort_items(given, row, items + first, spare, end - first);
+        if (end - first > 2) {
+            sort_items(given, row, items + first, spare, end - first);
+        } else if (end - first == 2) {
+            const uint64_t a = items[first], b = items[first + 1];
+            const bool swaps = key_at(&layer, row + (uint32_t)b) < key_at(&layer, row + (uint32_t)a);
+            items[first + swaps] = a, items[first + !swaps] = b;
+        }
     }
 }
 
