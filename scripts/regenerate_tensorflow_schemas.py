@@ -1,24 +1,49 @@
-"""Rewrite the two data files of `tfkiln.formats` from the installed TensorFlow: its message types and op signatures.
+"""Rewrite the data files of `tfkiln.formats` from the installed TensorFlow: its message types and op signatures.
+
+TensorFlow Serving's message types come from the package tensorflow-serving-api.
 
 Run it after raising the TensorFlow version that the tests use: python scripts/regenerate_tensorflow_schemas.py
 """
 
 from pathlib import Path
 
-from google.protobuf import descriptor_pb2
+from google.protobuf import descriptor_pb2, text_format
 from tensorflow.core.example import example_pb2
 from tensorflow.core.framework import op_def_pb2, tensor_slice_pb2
 from tensorflow.core.protobuf import saved_model_pb2, tensor_bundle_pb2, trackable_object_graph_pb2
 from tensorflow.python.client import pywrap_tf_session
+from tensorflow_serving.apis import model_service_pb2, prediction_log_pb2, prediction_service_pb2
 
 FORMATS = Path(__file__).resolve().parents[1] / "src" / "tfkiln" / "formats"
 ROOTS = (saved_model_pb2, tensor_bundle_pb2, tensor_slice_pb2, trackable_object_graph_pb2, example_pb2)
+SERVING_ROOTS = (model_service_pb2, prediction_log_pb2, prediction_service_pb2)
+# The package leaves out the messages of two configuration files. Those are only ever text, so numbers do not matter.
+CONFIGURATIONS = {
+    "BatchingParameters": {
+        **dict.fromkeys(
+            (
+                "max_batch_size",
+                "batch_timeout_micros",
+                "max_enqueued_batches",
+                "num_batch_threads",
+                "max_execution_batch_size",
+            ),
+            'type_name: ".google.protobuf.Int64Value"',
+        ),
+        "thread_pool_name": 'type_name: ".google.protobuf.StringValue"',
+        "enable_large_batch_splitting": 'type_name: ".google.protobuf.BoolValue"',
+        "allowed_batch_sizes": "type: TYPE_INT64 label: LABEL_REPEATED",
+        "pad_variable_length_inputs": "type: TYPE_BOOL",
+    },
+    "PrometheusConfig": {"enable": "type: TYPE_BOOL", "path": "type: TYPE_STRING"},
+    "MonitoringConfig": {"prometheus_config": 'type_name: ".tensorflow.serving.PrometheusConfig"'},
+}
 
 
-def message_types() -> descriptor_pb2.FileDescriptorSet:
-    """The files of `ROOTS` and all that they import, each after its imports."""
+def message_types(roots, known=()) -> descriptor_pb2.FileDescriptorSet:
+    """The files of `roots` and all that they import, each after its imports, but for those that are `known`."""
     files = descriptor_pb2.FileDescriptorSet()
-    seen = set()
+    seen = {file.name for file in known}
 
     def add(file) -> None:
         if file.name not in seen:
@@ -29,8 +54,19 @@ def message_types() -> descriptor_pb2.FileDescriptorSet:
             file.CopyToProto(copy)
             copy.ClearField("options")
 
-    for root in ROOTS:
+    for root in roots:
         add(root.DESCRIPTOR)
+    return files
+
+
+def serving_types() -> descriptor_pb2.FileDescriptorSet:
+    files = message_types(SERVING_ROOTS, known=message_types(ROOTS).file)
+    file = files.file.add(name="configurations", package="tensorflow.serving", syntax="proto3")
+    file.dependency.append("google/protobuf/wrappers.proto")
+    for name, fields in CONFIGURATIONS.items():
+        message = file.message_type.add(name=name)
+        for number, (field, description) in enumerate(fields.items(), 1):
+            text_format.Merge(description, message.field.add(name=field, number=number, label="LABEL_OPTIONAL"))
     return files
 
 
@@ -47,5 +83,6 @@ def op_signatures() -> op_def_pb2.OpList:
 
 
 if __name__ == "__main__":
-    (FORMATS / "message_types.pb").write_bytes(message_types().SerializeToString(deterministic=True))
+    (FORMATS / "message_types.pb").write_bytes(message_types(ROOTS).SerializeToString(deterministic=True))
+    (FORMATS / "serving_types.pb").write_bytes(serving_types().SerializeToString(deterministic=True))
     (FORMATS / "op_signatures.pb").write_bytes(op_signatures().SerializeToString(deterministic=True))

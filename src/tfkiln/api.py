@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfkiln import cache
-from tfkiln.backends.table import backend_named, exporter_for
+from tfkiln.backends.table import exporter_for
 from tfkiln.errors import Error, did_you_mean
 from tfkiln.importers.shapes import ShapeSpec
 from tfkiln.ir import Module
 from tfkiln.program import Gradient, Program
+from tfkiln.recipes import CodeRecipe, ModelRecipe
 from tfkiln.rewrite.passes import Instruments, collector_paused
 from tfkiln.runtime.compiled import Compiled
 from tfkiln.settings import Calibration, Settings, listed_samples
@@ -42,10 +43,9 @@ class Model:
         bounds: Mapping[str, int] | None = None,
     ) -> Compiled:
         """`threads` is for `native` and `replicas` for `xla`. Datasets may read files in the `allow_read` folders."""
-        target = backend_named(backend, threads=threads, replicas=replicas, bounds=bounds or {})
         settings = Settings(quantize=quantize, calibration=listed_samples(calibration), memory_budget=memory_budget)
-        compiler = cache.compile(self._program, target, settings, allow_read)
-        return Compiled(compiler, target.key, self._program.source.files)
+        options = {"threads": threads, "replicas": replicas, "bounds": bounds or {}}
+        return CodeRecipe(self._recipe(), backend, options, settings, allow_read).compiled(self._program)
 
     def convert(
         self,
@@ -99,6 +99,12 @@ class Model:
         with collector_paused():
             return Model(Program(source, gradients, driver.differentiate(source, gradients)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remade, (self._recipe(),)
+
+    def _recipe(self) -> ModelRecipe:
+        return ModelRecipe(self._program.source, self._program.gradients)
+
     @property
     def _module(self) -> Module:
         return self._program.module()
@@ -111,6 +117,10 @@ class Model:
         from tfkiln import pipeline
 
         return pipeline.to_core(self._module, self._instruments)
+
+
+def _remade(recipe: ModelRecipe) -> Model:
+    return Model(recipe.program())
 
 
 def _signature_key(module: Module, chosen: str | None) -> str:

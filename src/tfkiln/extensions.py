@@ -9,3 +9,7 @@ def note_extension(extension: object) -> None:
 
 def has_extensions() -> bool:
     return bool(_extensions)
+
+
+def extension_names() -> frozenset[str]:
+    return frozenset(getattr(each, "__qualname__", type(each).__name__) for each in _extensions)

@@ -27,7 +27,12 @@ class Program:
 
     def module(self) -> Module:
         """As it was imported, or as core if there are gradients. It is made once, and must not be changed."""
-        if self._module is None:
+        if self._module is None or self._has_lost_its_assets(self._module):
             with collector_paused():
                 self._module = self.source.read()
         return self._module
+
+    def _has_lost_its_assets(self, module: Module) -> bool:
+        """A module names its assets by their paths, so it is imported again, from copies, if the files have changed."""
+        names_originals = any(asset.is_relative_to(self.source.main_file.parent) for asset in module.assets)
+        return names_originals and not self.gradients and not self.source.is_in_place()

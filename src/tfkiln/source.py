@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from tfkiln.cache_folders import CacheFolder
 from tfkiln.errors import Error
 from tfkiln.formats.mapping import MappedFile
 from tfkiln.importers import import_model
@@ -17,6 +18,7 @@ from tfkiln.importers.locating import companions, locate
 from tfkiln.importers.shapes import ShapeSpec, name_sizes
 from tfkiln.ir import Module
 
+_COPIES = CacheFolder("sources-1", capacity=4 << 30)
 _LARGEST_READ = 1 << 23
 """Larger files are mapped, and go into the fingerprint by their identity and times alone."""
 
@@ -77,17 +79,30 @@ class Source:
 
     def read(self, with_gradients: bool = False) -> Module:
         """`with_gradients` also imports the model's custom gradients, which only differentiation wants."""
-        if self._is_in_place():
-            return self._import(Path(self.main_file.anchor), with_gradients)
-        with tempfile.TemporaryDirectory() as folder:
-            for file, content in self.contents.items():
-                copy = Path(folder, *file.parts[1:])
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(_checked(content))
-            return self._import(Path(folder), with_gradients)
+        return self._import(Path(self.main_file.anchor) if self.is_in_place() else self._copied_root(), with_gradients)
 
-    def _is_in_place(self) -> bool:
+    def is_in_place(self) -> bool:
         return all(file.exists() for file in self.contents) and list(map(_stamp, self.contents)) == self.stamps
+
+    def __reduce__(self) -> tuple[object, ...]:
+        contents = {file: _checked(content)[:] for file, content in self.contents.items()}
+        return type(self), (self.path, self.main_file, self.selection, contents, None)
+
+    def _copied_root(self) -> Path:
+        """Importers read by path, so the contents are written out again, under a folder in the cache."""
+        digests = {
+            Path(*file.parts[1:]): hashlib.sha256(_checked(each)).digest() for file, each in self.contents.items()
+        }
+
+        def write(root: Path) -> None:
+            for file, content in zip(digests, self.contents.values(), strict=True):
+                (root / file).parent.mkdir(parents=True, exist_ok=True)
+                (root / file).write_bytes(_checked(content))
+
+        def is_intact(root: Path) -> bool:
+            return all(_digest_of(root / file) == digest for file, digest in digests.items())
+
+        return _COPIES.fetch(hashlib.sha256(ascii(digests).encode()).hexdigest()[:32], write, is_intact)
 
     def _import(self, root: Path, with_gradients: bool) -> Module:
         """The files lie under `root` as they once did under the root of the file system."""
@@ -140,6 +155,11 @@ def _private(content: bytes | mmap.mmap) -> bytes | mmap.mmap:
         content.check_unchanged()
         file.flush()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _digest_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _stamp(path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """The commands."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,23 +9,17 @@ import typer
 
 from tfkiln.backends.table import BACKENDS, EXPORTERS
 from tfkiln.cli import options
+from tfkiln.cli.model_flags import ModelChoice, with_model_flags
 from tfkiln.cli.options import (
     Bounds,
     Feeds,
-    Inputs,
     Json,
-    ModelPath,
-    Outputs,
-    Shapes,
-    Signature,
-    Tags,
     Threads,
-    open_model,
     progress,
     show,
 )
 from tfkiln.cli.target_flags import chosen_options, with_target_flags
-from tfkiln.errors import Error
+from tfkiln.errors import Error, import_extra
 from tfkiln.files import refuse_overwriting, same_format, staged
 
 app = typer.Typer(
@@ -53,75 +48,71 @@ def _(
 
 
 @app.command()
+@with_model_flags
 def inspect(
-    model: ModelPath,
+    model: ModelChoice,
     to: Target = None,
     as_json: Json = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
-    signature: Signature = None,
-    tag: Tags = None,
-    input: Inputs = None,
-    output: Outputs = None,
-    shape: Shapes = None,
     bound: Bounds = None,
 ) -> None:
     """Show signatures, ops, variables, what runs where, and every blocker."""
     from tfkiln.reports import inspection
 
     with progress("Inspecting"):
-        loaded = open_model(model, signature, tag, input, output, shape)
+        loaded = model.load()
         report = inspection.inspect(loaded, to, options.read_bounds(bound))
     if html:
         from tfkiln.reports.page import render_page
 
         refuse_overwriting(html, loaded._program.source.files)
         with staged(html, same_format([".html", ".htm"], b"<!doctype html")) as draft:
-            draft.write_text(render_page(model.name, report), encoding="utf-8", errors="backslashreplace")
+            draft.write_text(render_page(model.path.name, report), encoding="utf-8", errors="backslashreplace")
     show(report, inspection.as_text(report), as_json)
     raise typer.Exit(1 if report["blockers"] else 0)
 
 
 @app.command()
+@with_model_flags
 def run(
-    model: ModelPath,
+    model: ModelChoice,
     backend: Annotated[str, typer.Option(help=f"One of auto, {', '.join(BACKENDS)}.")] = "auto",
     feed: Feeds = None,
     out: Annotated[Path | None, typer.Option("-o", metavar="FILE.npz", help="Save the outputs here.")] = None,
     as_json: Json = False,
     threads: Threads = None,
     allow_read: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Let datasets read files here.")] = None,
-    signature: Signature = None,
-    tag: Tags = None,
-    input: Inputs = None,
-    output: Outputs = None,
-    shape: Shapes = None,
 ) -> None:
-    """Call the model once, and print or save its outputs."""
+    """Call a model or a built C library once, and print or save its outputs."""
     from tfkiln.cli import feeds
     from tfkiln.reports import outputs
+    from tfkiln.runtime.library import Library, is_library
 
+    call: Callable[[Any], dict[str, Any]]
     with progress("Running"):
-        loaded = open_model(model, signature, tag, input, output, shape)
-        compiled = loaded.compile(backend, threads=threads, allow_read=allow_read or ())
-        results = compiled(feeds.read_feed(feed, compiled.default.inputs))
+        if is_library(model.path):
+            library, files = Library(model.path), list(model.path.iterdir())
+            key = library.key_of(model.signature)
+            call, inputs = library.signatures[key], library.types(key, "inputs")
+        else:
+            loaded = model.load()
+            compiled = loaded.compile(backend, threads=threads, allow_read=allow_read or ())
+            call, inputs, files = compiled.default, compiled.default.inputs, loaded._program.source.files
+        results = call(feeds.read_feed(feed, inputs))
     if out:
-        refuse_overwriting(out, [*loaded._program.source.files, *feeds.feed_files(feed)])
+        refuse_overwriting(out, [*files, *feeds.feed_files(feed)])
         outputs.save(results, out)
     else:
         show(outputs.as_lists(results) if as_json else None, outputs.as_text(results), as_json)
 
 
 @app.command()
+@with_model_flags
 @with_target_flags
 def convert(
-    model: ModelPath,
+    model: ModelChoice,
     out: Annotated[Path, typer.Option("-o", metavar="OUT", help="The file or folder to write.")],
     to: Target = None,
-    signature: Signature = None,
-    tag: Tags = None,
-    input: Inputs = None,
-    output: Outputs = None,
-    shape: Shapes = None,
     bound: Bounds = None,
     quantize: Annotated[str | None, typer.Option(help="fp16, int8-weights, int4-weights or int8.")] = None,
     calibration: Annotated[
@@ -135,7 +126,7 @@ def convert(
     """Write the model as TFLite, a C library, StableHLO, a SavedModel, a GraphDef or MLIR."""
     refuse_overwriting(out, map(Path, calibration or ()))
     with progress("Converting"):
-        loaded = open_model(model, signature, tag, input, output, shape)
+        loaded = model.load()
         loaded.convert(
             out,
             to,
@@ -150,8 +141,9 @@ def convert(
 
 
 @app.command()
+@with_model_flags
 def verify(
-    model: ModelPath,
+    model: ModelChoice,
     artifact: Annotated[Path, typer.Argument(metavar="ARTIFACT", help="What `convert` wrote.")],
     feed: Feeds = None,
     tolerance: Annotated[float, typer.Option(help="The error allowed, as a share of each value's scale.")] = 2e-4,
@@ -160,43 +152,47 @@ def verify(
     ] = None,
     seed: Annotated[int, typer.Option(help="For the inputs that are made up when there is no --feed.")] = 0,
     as_json: Json = False,
-    signature: Signature = None,
-    tag: Tags = None,
-    input: Inputs = None,
-    output: Outputs = None,
-    shape: Shapes = None,
 ) -> None:
     """Run a model and its export side by side, and exit with 1 if they differ."""
     from tfkiln.reports import verification
 
     with progress("Verifying"):
-        loaded = open_model(model, signature, tag, input, output, shape)
+        loaded = model.load()
         report = verification.verify(loaded, artifact, options.read_feed(feed, loaded), tolerance, seed, expect)
     show(report, verification.as_text(report), as_json)
     raise typer.Exit(0 if report["agrees"] else 1)
 
 
 @app.command()
+@with_model_flags
 def bench(
-    model: ModelPath,
+    model: ModelChoice,
     backend: Annotated[list[str] | None, typer.Option(help="By default, each of them.")] = None,
     feed: Feeds = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each back end.")] = 1.0,
     as_json: Json = False,
     threads: Threads = None,
-    signature: Signature = None,
-    tag: Tags = None,
-    input: Inputs = None,
-    output: Outputs = None,
-    shape: Shapes = None,
 ) -> None:
     """Measure latency, compile time and memory on each back end, and profile by layer."""
+    from tfkiln.cli import feeds
     from tfkiln.reports import benchmark
+    from tfkiln.runtime.library import Library, is_library
 
     with progress("Measuring"):
-        loaded = open_model(model, signature, tag, input, output, shape)
-        report = benchmark.bench(loaded, backend, options.read_feed(feed, loaded), seconds, threads)
+        if is_library(model.path):
+            library = Library(model.path)
+            key = library.key_of(model.signature)
+            report = benchmark.bench_library(library, key, feeds.read_feed(feed, library.types(key, "inputs")), seconds)
+        else:
+            loaded = model.load()
+            report = benchmark.bench(loaded, backend, options.read_feed(feed, loaded), seconds, threads)
     show(report, benchmark.as_text(report), as_json)
+
+
+@app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
+def serve(words: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    """Serve models over REST and gRPC, with TensorFlow Serving's flags."""
+    import_extra("tfkiln.serving.server", "serve").serve(words or [])
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,14 +14,6 @@ if TYPE_CHECKING:
     from tfkiln.api import Model
     from tfkiln.ir import TensorType
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A SavedModel, a GraphDef, .mlir or .tflite.")]
-Signature = Annotated[str | None, typer.Option("--signature", metavar="KEY", help="Keep this signature alone.")]
-Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="A tag of the MetaGraph to read.")]
-Inputs = Annotated[list[str] | None, typer.Option("--input", metavar="NAME", help="A tensor to feed, as x:0.")]
-Outputs = Annotated[list[str] | None, typer.Option("--output", metavar="NAME", help="A tensor to compute.")]
-Shapes = Annotated[
-    list[str] | None, typer.Option("--shape", metavar="NAME=SIZES", help="An input's shape, as x=batch,time,3.")
-]
 Bounds = Annotated[
     list[str] | None, typer.Option("--bound", metavar="SIZE=N", help="The largest value of an open size, as time=512.")
 ]
@@ -32,15 +23,6 @@ Feeds = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="How many threads native code may use.")]
-
-
-def open_model(
-    path: Path, signature: Signature, tags: Tags, inputs: Inputs, outputs: Outputs, shapes: Shapes
-) -> "Model":
-    from tfkiln.api import load
-
-    given = assignments("--shape", shapes)
-    return load(path, signature=signature, tags=tags, inputs=inputs, outputs=outputs, shapes=given)
 
 
 def assignments(option: str, words: list[str] | None) -> dict[str, str]:

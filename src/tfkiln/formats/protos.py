@@ -26,6 +26,12 @@ def _pool() -> descriptor_pool.DescriptorPool:
     return pool
 
 
+def add_message_types(name: str) -> None:
+    """Those in another of this package's files, which may use TensorFlow's."""
+    for file in descriptor_pb2.FileDescriptorSet.FromString(_data(name)).file:
+        _pool().Add(file)
+
+
 @cache
 def message_class(name: str) -> Any:
     """The class of a message in the package `tensorflow`: "GraphDef", "SavedModel", "TensorProto", "Example"..."""

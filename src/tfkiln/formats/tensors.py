@@ -168,10 +168,23 @@ def to_proto(array: npt.NDArray[Any], number: int = 0) -> Any:
         tensor.string_val.extend(item.encode() if isinstance(item, str) else bytes(item) for item in values.flat)
     elif not is_splat:
         tensor.tensor_content = values.tobytes()
-    elif field == "half_val":
-        tensor.half_val.extend(values.view(np.uint16).tolist())
-    elif values.dtype.kind == "c":
-        getattr(tensor, field).extend([values[0].real, values[0].imag])
     else:
-        getattr(tensor, field).extend(values.tolist())
+        _list_values(tensor, values)
     return tensor
+
+
+def to_listed_proto(array: npt.NDArray[Any]) -> Any:
+    """A `TensorProto` with every value in the field for its type, where TensorFlow Serving's clients look."""
+    shape = {"dim": [{"size": size} for size in array.shape]}
+    tensor = message_class("TensorProto")(dtype=dtype_number(array.dtype), tensor_shape=shape)
+    _list_values(tensor, array.ravel())
+    return tensor
+
+
+def _list_values(tensor: Any, values: npt.NDArray[Any]) -> None:
+    field = _element(tensor.dtype)[1]
+    if field == "half_val":
+        values = values.view(np.uint16)
+    elif values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag], -1).ravel()
+    getattr(tensor, field).extend(values.tolist())

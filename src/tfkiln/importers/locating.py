@@ -30,7 +30,10 @@ def companions(file: Path) -> list[Path]:
     format = format_of(file)
     if format == "keras" and file.suffix.lower() == ".json":
         return [*weights_beside(file), file.with_name(KERAS_METADATA), *sorted(file.parent.glob("assets/**/*.txt"))]
-    return sorted(file.parent.glob("variables/*")) if format == "tensorflow" else []
+    patterns = ("variables/*", "assets/**/*", "assets.extra/*") if file.name in SAVED_MODEL_FILES else ("variables/*",)
+    return (
+        [path for pattern in patterns for path in sorted(file.parent.glob(pattern))] if format == "tensorflow" else []
+    )
 
 
 def weights_beside(architecture: Path) -> list[Path]:

@@ -4,8 +4,10 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+import numpy as np
 import psutil
 
 from tfkiln.api import Model
@@ -15,6 +17,7 @@ from tfkiln.errors import Error
 from tfkiln.reports.layer_profile import profile_layers
 from tfkiln.reports.samples import Feed, accepted_feeds
 from tfkiln.reports.tables import size_text, table, time_text
+from tfkiln.runtime.library import Library
 
 _LAYERS_SHOWN = 10
 
@@ -28,19 +31,30 @@ def bench(
     rows = {}
     for backend in backends or BACKENDS:
         try:
-            rows[backend] = _measure(model, backend, feed, seconds, threads)
+            rows[backend] = _measure(partial(model.compile, backend, threads=threads), feed, seconds)
         except Error as error:
             if backends:
                 raise
             rows[backend] = {"refused": str(error)}
     layers = _profile(model, feed, threads) if "latency" in rows.get("native", ()) else {}
-    return {"inputs": {name: list(array.shape) for name, array in feed.items()}, "backends": rows, "layers": layers}
+    return {"inputs": _shapes(feed), "backends": rows, "layers": layers}
 
 
-def _measure(model: Model, backend: str, feed: Feed, seconds: float, threads: int | None) -> dict[str, Any]:
+def bench_library(library: Library, key: str, feed: Feed, seconds: float) -> dict[str, Any]:
+    call = library.signatures[key]
+    feed = feed or next(accepted_feeds(library.types(key, "inputs"), call, seed=0))
+    rows = {"c": _measure(lambda: call, feed, seconds)}
+    return {"inputs": _shapes(feed), "backends": rows, "layers": {}}
+
+
+def _shapes(feed: Feed) -> dict[str, list[int]]:
+    return {name: list(np.shape(value)) for name, value in feed.items()}
+
+
+def _measure(start_up: Callable[[], Callable[[Feed], object]], feed: Feed, seconds: float) -> dict[str, Any]:
     process = psutil.Process()
     resident, start = process.memory_info().rss, time.perf_counter()
-    run = model.compile(backend, threads=threads)
+    run = start_up()
     run(feed)
     first = time.perf_counter() - start
     latency = median_seconds(lambda: run(feed), seconds)

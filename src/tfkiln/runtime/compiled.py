@@ -1,6 +1,6 @@
 """The object that `Model.compile` gives: signatures to call, on one set of variables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -30,7 +30,15 @@ class Compiler(Protocol):
 class Compiled:
     """Call it with a dict, with keywords or with its sole input. Threads may share it; models share nothing."""
 
-    def __init__(self, compiler: Compiler, backend: str, model_files: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        compiler: Compiler,
+        backend: str,
+        model_files: Sequence[Path] = (),
+        remake: Callable[[], "Compiled"] | None = None,
+    ) -> None:
+        """`remake` is pickled in place of the code."""
+        self._remake = remake
         module, self._compiler, self._model_files = compiler.module, compiler, model_files
         self.backend = backend
         self.variables = Variables(module.mutable_variables())
@@ -47,6 +55,21 @@ class Compiled:
         if type(feed) is not dict or named:
             feed = named if feed is None else whole_feed(feed, named, self.default.inputs)
         return self._call(feed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the variables as they are now."""
+        with self.variables.lock:
+            return self._remake, (), {"variables": dict(self.variables.current)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        for name, value in state["variables"].items():
+            self.variables[name] = value
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a call can change a variable, a table, a queue or an iterator."""
+        kinds = {op.kind for op in self._compiler.module.walk()}
+        return bool(self.variables) or any(word in kind for kind in kinds for word in ("Mutable", "Queue", "Iterator"))
 
     @property
     def host_ops(self) -> set[str]:

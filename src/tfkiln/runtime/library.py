@@ -8,15 +8,16 @@ import weakref
 from collections.abc import Generator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from tfkiln import cancellation
 from tfkiln.backends.native.export.interface import MANIFEST
 from tfkiln.backends.native.loader import load_copy, shared_workers
-from tfkiln.errors import Error, InvalidError
+from tfkiln.errors import Error, InvalidError, check_choice
 from tfkiln.formats.string_arrays import ADDRESS, addresses_of, as_bytes, as_strings
+from tfkiln.importers.locating import locate
 from tfkiln.ir import Array, TensorType
 from tfkiln.ir.dims import symbol
 from tfkiln.ir.dtypes import STRING, dtype_named
@@ -38,6 +39,17 @@ class _Options(ctypes.Structure):
     )
 
 
+def is_library(path: Path) -> bool:
+    """A folder that also holds a model is that model. Its library is native code, which nobody has asked to run."""
+    if not (path / MANIFEST).is_file():
+        return False
+    try:
+        locate(path)
+    except Error:
+        return True
+    return False
+
+
 class Library:
     """One instance of the model. It is called as a compiled model is, and its calls take turns."""
 
@@ -45,7 +57,7 @@ class Library:
         self.host_ops: set[str] = set()
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            self._name, described = manifest["name"], manifest["signatures"]
+            self._name, self._described = manifest["name"], manifest["signatures"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(f"{folder} has no readable {MANIFEST}. Write it with `tfkiln convert --to c`.") from error
         self._library, self._lock = _open(folder, self._name), new_lock()
@@ -60,15 +72,19 @@ class Library:
             next(watcher)
             self._should_stop = _SHOULD_STOP(watcher.send)
             self._function("stop_when")(self._model, self._should_stop, None)
-        self.signatures = {key: partial(self._call, signature) for key, signature in described.items()}
+        self.signatures = {key: partial(self._call, signature) for key, signature in self._described.items()}
 
     def __call__(self, feed: Any = None, /, **named: Any) -> dict[str, Array]:
-        key = next(iter(self.signatures)) if len(self.signatures) == 1 else "serving_default"
-        if key not in self.signatures:
-            raise Error(
-                f"there is no default signature. Call run.signatures[key], with one of {list(self.signatures)}."
-            )
-        return self.signatures[key](feed, **named)
+        return self.signatures[self.key_of(None)](feed, **named)
+
+    def key_of(self, chosen: str | None) -> str:
+        """By default the sole signature, or else `serving_default`."""
+        key = chosen or (next(iter(self.signatures)) if len(self.signatures) == 1 else "serving_default")
+        check_choice("signature", key, list(self.signatures))
+        return key
+
+    def types(self, key: str, side: Literal["inputs", "outputs"]) -> dict[str, TensorType]:
+        return {port["name"]: _type_of(port) for port in self._described[key][side]}
 
     def reset(self) -> None:
         with self._lock:

@@ -7,17 +7,14 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-import google_crc32c
 import numpy as np
 
 from tfkiln.errors import InvalidError, UnsupportedError
-from tfkiln.formats.table import masked
+from tfkiln.formats.records import read_records
 from tfkiln.ir import Array
 from tfkiln.tf.host_ops.datasets import Dataset, Element, dataset_op
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import host_op, scalar
-
-_RECORD_HEADER, _RECORD_FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
 
 @host_op("ReadFile", shapes=scalar)
@@ -55,22 +52,11 @@ def lines(names: Array, compression: Array, _: Array, *, host: Environment) -> D
     return _records(host, names, compression.item(), _lines)
 
 
-def _framed(file: IO[bytes]) -> Iterator[bytes]:
-    while header := file.read(_RECORD_HEADER.size):
-        length, checksum = _RECORD_HEADER.unpack(header)
-        if checksum != masked(google_crc32c.value(header[:8])):
-            raise OSError("a record's length fails its checksum")
-        record = file.read(length)
-        if _RECORD_FOOTER.unpack(file.read(_RECORD_FOOTER.size)) != (masked(google_crc32c.value(record)),):
-            raise OSError("a record fails its checksum")
-        yield record
-
-
 @dataset_op("TFRecordDataset", "TFRecordDatasetV2")
 def tf_records(names: Array, compression: Array, _: Array, *offsets: Array, host: Environment) -> Dataset:
     if any(offset.any() for offset in offsets):
         raise UnsupportedError("records cannot be read from an offset.", "Skip the first ones instead.")
-    return _records(host, names, compression.item(), _framed)
+    return _records(host, names, compression.item(), read_records)
 
 
 @dataset_op("FixedLengthRecordDataset", "FixedLengthRecordDatasetV2")
