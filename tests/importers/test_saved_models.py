@@ -109,6 +109,68 @@ def test_a_model_without_signatures_says_how_to_add_one(tmp_path):
         import_model(tmp_path)
 
 
+def test_traced_functions_stand_in_for_signatures(tmp_path):
+    class Reusable(tf.Module):
+        def __init__(self):
+            self.first, self.second = tf.Variable([1.0, 2, 3], name="same"), tf.Variable(10.0, name="same")
+            self.offset = tf.constant(np.float32([[7, 8, 9]]))
+            self.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [4]), -1)
+
+        @tf.function
+        def __call__(self, x, training=False):
+            return 0 * x if training else x * self.first + self.second + self.offset
+
+        @tf.function
+        def describe(self, features, unit):
+            return {"id": self.table[features["Word"]], "size": features["size"] * {"m": 1.0, "cm": 100.0}[unit]}
+
+        @tf.function(input_signature=[tf.SparseTensorSpec([None], tf.float32)])
+        def sparse(self, x):
+            return x.values
+
+    model = Reusable()
+    for training in (True, False):
+        model.__call__.get_concrete_function(ROWS, training=training)
+    for unit in ("m", "cm"):
+        model.describe({"size": tf.constant(1.0), "Word": tf.constant("a")}, unit)
+    tf.saved_model.save(model, str(tmp_path), signatures={})
+    module = import_model(tmp_path)
+    assert set(module.signatures) == {"serving_default", "describe_unit_m", "describe_unit_cm"}
+    assert "more than dense tensors" in str(module.refused["sparse"])
+    run = EagerModule(module)
+    np.testing.assert_array_equal(run({"x": X})["output_0"], model(X))
+    assert run({"size": np.float32(2), "Word": "a"}, "describe_unit_cm") == {"id": 4, "size": 200}
+
+
+def test_a_model_is_cut_at_the_layers_inside_its_functions(tmp_path):
+    model = tf.Module()
+    model.gain, model.unused, model.calls = tf.Variable(2.0), tf.Variable(3.0), tf.Variable(0.0)
+
+    @tf.function(input_signature=[ROWS, tf.TensorSpec([], name="extra")])
+    def serve(x, extra):
+        with tf.name_scope("net"):
+            with tf.name_scope("first"):
+                model.calls.assign_add(1.0)
+                x = tf.nn.relu(tf.multiply(x, model.gain, name="scaled") - model.calls)
+            with tf.name_scope("loop"):
+                (x,) = tf.while_loop(lambda x: x[0, 2] < 9, lambda x: [tf.add(x, x, name="double")], [x])
+            with tf.name_scope("last"):
+                return {"y": x * model.unused + extra}
+
+    tf.saved_model.save(model, str(tmp_path), serve)
+    early = import_model(tmp_path, outputs=["first", "net/first/scaled:0"])
+    assert (early.signatures["serving_default"].inputs, len(early.variables)) == (("x",), 2)
+    results = EagerModule(early)({"x": X})
+    assert (results["first"].tolist(), results["net/first/scaled:0"].tolist()) == ([[1, 3, 5]], [[2, 4, 6]])
+    late = import_model(tmp_path, inputs=["net/loop"])
+    assert late.functions["serving_default"].arguments[0].type.dims == (OPEN, 3)
+    assert EagerModule(late)({"net/loop": X, "extra": np.float32(1)})["y"].tolist() == [[4, 7, 10]]
+    with pytest.raises(Error, match="inside a loop"):
+        import_model(tmp_path, outputs=["net/loop/while/double"])
+    with pytest.raises(Error, match="Did you mean 'net/first'"):
+        import_model(tmp_path, outputs=["net/frist"])
+
+
 def save_tf1(graph, folder, signatures, **options):
     info, build = v1.saved_model.build_tensor_info, v1.saved_model.build_signature_def
     with graph.as_default(), session(graph) as running:

@@ -5,7 +5,7 @@ captures: tensors of the functions around it, variables and constants. A TensorF
 takes the function's arguments and then its results' gradients.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfkiln.autodiff.tf_marks import OVERRIDE, call_gradient, refuse
@@ -19,7 +19,7 @@ from tfkiln.tf.emitter import Emitter
 class CustomGradients:
     """It must exist before anything is translated, so that the tensors that only gradients use are kept."""
 
-    def __init__(self, translator: Translator, library: Any, objects: Any) -> None:
+    def __init__(self, translator: Translator, library: Any, objects: Any, captured: Mapping[int, Tensor]) -> None:
         self._translator, self._signatures = translator, objects.concrete_functions
         self._registered = {each.registered_op_type: each.gradient_func for each in library.registered_gradients}
         self._of_functions = {each.function_name: each.gradient_func for each in library.gradient}
@@ -31,20 +31,7 @@ class CustomGradients:
         for function, (node, _) in self._tensors.values():
             if any(proto.name == node for proto in translator.library[function].node_def):
                 translator.kept.setdefault(function, []).append(node)
-        self._objects = self._bound_objects() | {
-            number: (node.constant.operation, 0)
-            for number, node in enumerate(objects.nodes)
-            if node.HasField("constant")
-        }
-
-    def _bound_objects(self) -> dict[int, Tensor]:
-        """The variables and other objects that the top-level calls pass to their functions, by their node numbers."""
-        graph, found = self._translator.graph, dict[int, Tensor]()
-        for call in (graph[name] for name, node in graph.protos.items() if node.op.endswith("PartitionedCall")):
-            if call.attrs["f"].name in self._signatures:
-                numbers = self._signatures[call.attrs["f"].name].bound_inputs
-                found.update(zip(reversed(numbers), reversed(call.inputs), strict=False))
-        return found
+        self._objects = captured
 
     def link(self, module: Module) -> None:
         pending = list(module.functions.values())

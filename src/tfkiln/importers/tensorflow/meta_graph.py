@@ -1,7 +1,8 @@
 """Turns a MetaGraph into a module. A SavedModel holds MetaGraphs, and a bare GraphDef counts as one."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tfkiln.importers.tensorflow.nodes import Tensor, parse_tensor
 from tfkiln.importers.tensorflow.restoring import Restoration
 from tfkiln.importers.tensorflow.signatures import Interface, choose, translate_signature
 from tfkiln.importers.tensorflow.state import add_state
+from tfkiln.importers.tensorflow.traced_functions import add_call, captured_tensors, traces_of
 from tfkiln.importers.tensorflow.translation import Translator
 from tfkiln.ir import Module
 
@@ -49,12 +51,28 @@ def import_meta_graph(
     if with_gradients:
         from tfkiln.importers.tensorflow.custom_gradients import CustomGradients
 
-        gradients = CustomGradients(translator, graph_def.library, meta_graph.object_graph_def)
+        captured = captured_tensors(translator.graph, meta_graph)
+        gradients = CustomGradients(translator, graph_def.library, meta_graph.object_graph_def, captured)
+
+    @cache
+    def restore() -> Restoration | None:
+        if checkpoint and (meta_graph.saver_def.restore_op_name or Path(f"{checkpoint}.index").exists()):
+            return Restoration(translator, meta_graph, checkpoint)
+        return None
+
     ends = GraphEnds.of(graph_def)
     if not inputs and not outputs:
         inputs, outputs = ends.inputs, ends.outputs
-    for key, interface in _interfaces(meta_graph, translator, signature, inputs, outputs).items():
+    offered = _offered(meta_graph, translator, restore, must_have=not outputs)
+    is_cut_inside = False
+    for key in _chosen(list(offered), signature, inputs, outputs):
         try:
+            interface = offered[key]() if key in offered else Interface()
+            is_cut_inside = _is_cut_inside(translator, interface, [*(inputs or ()), *(outputs or ())])
+            if (inputs or outputs or not offered) and not is_cut_inside:
+                interface = choose(translator, interface, inputs, outputs)
+            elif not interface.outputs and is_cut_inside:
+                interface = _whole(translator, list(offered))
             function, entry = translate_signature(translator, key, interface)
             module.functions |= {callee.name: callee for callee in translator.with_callees([function])}
             module.signatures[key] = entry
@@ -64,38 +82,60 @@ def import_meta_graph(
         raise module.refused.get(DEFAULT_SIGNATURE) or next(iter(module.refused.values()))
     if with_gradients:
         gradients.link(module)
+    if is_cut_inside:
+        from tfkiln.importers.tensorflow.cutting import cut_inside
 
-    def restore() -> Restoration | None:
-        if checkpoint and (meta_graph.saver_def.restore_op_name or Path(f"{checkpoint}.index").exists()):
-            return Restoration(translator, meta_graph, checkpoint)
-        return None
-
+        cut_inside(module, key, inputs or (), outputs or ())
     add_state(module, translator, ends.init_ops or _init_ops(meta_graph, translator), restore)
     return module
 
 
-def _interfaces(
-    meta_graph: Any,
-    translator: Translator,
-    signature: str | None,
-    inputs: Sequence[str] | None,
-    outputs: Sequence[str] | None,
-) -> dict[str, Interface]:
+def _offered(
+    meta_graph: Any, translator: Translator, restore: Callable[[], Restoration | None], must_have: bool
+) -> dict[str, Callable[[], Interface]]:
+    """The model's signatures or, if a TensorFlow 2 model has none, its traced functions."""
     keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model_"))
+    if keys or not meta_graph.HasField("object_graph_def"):
+        return {key: partial(Interface.of, meta_graph.signature_def[key]) for key in keys}
+    objects, graph = meta_graph.object_graph_def, translator.graph
+    traces = traces_of(objects, DEFAULT_SIGNATURE)
+    if not traces and must_have:
+        raise Error(
+            "the model was saved without a signature, and has no function that was traced. "
+            "Save it with tf.saved_model.save(..., signatures=f)."
+        )
+    restoration = restore()
+    captured = captured_tensors(graph, meta_graph) | (restoration.handles_of_objects() if restoration else {})
+    return {key: partial(add_call, graph, objects, captured, key, trace) for key, trace in traces.items()}
+
+
+def _chosen(
+    keys: list[str], signature: str | None, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+) -> list[str]:
+    """A model that is cut has one signature."""
     if signature is not None and signature not in (keys or [DEFAULT_SIGNATURE]):
         listed = ", ".join(keys or [DEFAULT_SIGNATURE])
         raise Error(f"the model has no signature {signature!r}.{did_you_mean(signature, keys)} It has: {listed}.")
-    if not keys:
-        if meta_graph.HasField("object_graph_def") and not outputs:
-            raise Error("the model was saved without a signature. Save it with tf.saved_model.save(..., signatures=f).")
-        return {DEFAULT_SIGNATURE: choose(translator, Interface(), inputs, outputs)}
-    if not inputs and not outputs:
-        return {key: Interface.of(meta_graph.signature_def[key]) for key in ([signature] if signature else keys)}
+    if keys and not signature and not inputs and not outputs:
+        return keys
     key = signature or (keys[0] if len(keys) == 1 else DEFAULT_SIGNATURE)
-    if key not in keys and not outputs:
+    if keys and key not in keys and not outputs:
         raise Error(f"choose the signature to cut with --signature: {', '.join(keys)}.")
-    base = Interface.of(meta_graph.signature_def[key]) if key in keys else Interface()
-    return {key: choose(translator, base, inputs, outputs)}
+    return [key]
+
+
+def _whole(translator: Translator, keys: list[str]) -> Interface:
+    """What to cut, when no signature has been chosen."""
+    if keys:
+        raise Error(f"choose the signature to cut with --signature: {', '.join(keys)}.")
+    return choose(translator, Interface(), None, None)
+
+
+def _is_cut_inside(translator: Translator, interface: Interface, names: Sequence[str]) -> bool:
+    """Whether some name can only be of something inside a function that the graph calls."""
+    graph, own = translator.graph, interface.inputs | interface.outputs
+    is_missing = any(name not in own and parse_tensor(name)[0] not in graph for name in names)
+    return is_missing and any(node.op.endswith("PartitionedCall") for node in graph.protos.values())
 
 
 def _init_ops(meta_graph: Any, translator: Translator) -> list[str]:

@@ -98,6 +98,11 @@ class Graph:
         self._attributes: dict[bytes, tuple[Collection[str], Any]] = {}
         self._unknown_outputs: dict[str, dict[str, int]] = {}
 
+    def add(self, proto: Any) -> None:
+        if self.protos.setdefault(proto.name, proto) is not proto:
+            raise malformed(proto.name, "does not have a name of its own")
+        self._positions[proto.name] = len(self._positions)
+
     def __contains__(self, name: str) -> bool:
         return name in self.protos
 

@@ -12,7 +12,7 @@ from tfkiln.errors import Error, UnsupportedError
 from tfkiln.formats.checkpoint import Checkpoint, Extents, parse_slice
 from tfkiln.formats.protos import parse_binary
 from tfkiln.importers.tensorflow.emitter import resource_name
-from tfkiln.importers.tensorflow.nodes import Graph, parse_tensor
+from tfkiln.importers.tensorflow.nodes import Graph, Tensor, parse_tensor
 from tfkiln.importers.tensorflow.translation import Cut, Translator
 from tfkiln.ir import OPEN, Block, Op, Role, TensorType, Value, Variable
 from tfkiln.ir.cloning import Cloner
@@ -64,16 +64,7 @@ class Restoration:
         Keras 3 can save a copy of a variable in place of the one that the function reads, and only the object graph
         connects the two.
         """
-        if not self._objects.concrete_functions or _OBJECT_GRAPH not in self._checkpoint:
-            return {}
-        tracked = parse_binary("TrackableObjectGraph", b"".join(map(bytes, self._checkpoint[_OBJECT_GRAPH].flat)))
-        keys = {
-            number: attribute.checkpoint_key
-            for number, node in enumerate(tracked.nodes if tracked else ())
-            for attribute in node.attributes
-            if attribute.name == "VARIABLE_VALUE"
-        }
-        captured = {}
+        keys, captured = self._keys_of_objects(), {}
         for call in (self._graph[name] for name, node in self._graph.protos.items() if node.op in _CALLS):
             if call.attrs["f"].name in self._objects.concrete_functions:
                 numbers = self._objects.concrete_functions[call.attrs["f"].name].bound_inputs
@@ -81,6 +72,24 @@ class Restoration:
                     if number in keys and (name := resource_name(self._graph[source])):
                         captured[name] = _Saved(keys[number], None)
         return captured
+
+    def _keys_of_objects(self) -> dict[int, str]:
+        if not self._objects.concrete_functions or _OBJECT_GRAPH not in self._checkpoint:
+            return {}
+        tracked = parse_binary("TrackableObjectGraph", b"".join(map(bytes, self._checkpoint[_OBJECT_GRAPH].flat)))
+        return {
+            number: attribute.checkpoint_key
+            for number, node in enumerate(tracked.nodes if tracked else ())
+            for attribute in node.attributes
+            if attribute.name == "VARIABLE_VALUE"
+        }
+
+    def handles_of_objects(self) -> dict[int, Tensor]:
+        """The top-level handle of each variable in the object graph, by its number there."""
+        handles = (self._graph[name] for name, node in self._graph.protos.items() if node.op == "VarHandleOp")
+        saved = ((self._assigned.get(resource_name(handle) or ""), handle.name) for handle in handles)
+        nodes = {where.key: name for where, name in saved if where}
+        return {number: (nodes[key], 0) for number, key in self._keys_of_objects().items() if key in nodes}
 
     def _same(self, first: _Saved, second: _Saved) -> bool:
         read = self._checkpoint.read
