@@ -16,9 +16,8 @@ from tfkiln.cache_folders import CacheFolder
 from tfkiln.errors import Error, printable
 from tfkiln.files import draft_folder
 
-USUAL_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-Wno-psabi")
 ARITHMETIC_FLAGS = ("-fno-fast-math", "-fno-math-errno")
-PORTABLE_FLAGS = (*USUAL_FLAGS, *ARITHMETIC_FLAGS)
+PORTABLE_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-Wno-psabi", *ARITHMETIC_FLAGS)
 HOST_FLAG = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 NO_COMPILER = (
     "there is no C compiler. Install one (apt install gcc, xcode-select --install on a Mac, "
@@ -79,6 +78,14 @@ def zig_compiler(triple: str | None = None) -> Compiler | None:
         return None
     zig = str(Path(package.origin).with_name("zig"))
     return Compiler((zig, "cc", "-g0", *(("-target", triple) if triple else ())), (zig, "ar"), is_zig=True)
+
+
+def android_compiler(triple: str) -> Compiler | None:
+    """The Clang of the NDK that the environment names."""
+    roots = [Path(root) for name in ("ANDROID_NDK_HOME", "ANDROID_NDK_ROOT") if (root := os.environ.get(name))]
+    for clang in (found for root in roots for found in root.absolute().glob("toolchains/llvm/prebuilt/*/bin/clang")):
+        return Compiler((str(clang), f"--target={triple}"), (str(clang.with_name("llvm-ar")),))
+    return None
 
 
 def _zig_caches(folder: Path) -> dict[str, str]:

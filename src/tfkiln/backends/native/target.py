@@ -80,7 +80,8 @@ class CLibrary(Exporter):
 
     name: str | None = option(None, "the prefix of the library's symbols.")
     static_memory: bool = option(False, "never allocate.")
-    triple: str | None = option(None, "cross-compile, as for aarch64-linux-gnu.")
+    freestanding: bool = option(False, "need no operating system or C library. Memory is then static.")
+    triple: str | None = option(None, "cross-compile, as for aarch64-linux-gnu, wasm32-wasi or thumbv7em-none-eabihf.")
     cpu: str | None = option(None, "build for one level of processor, as x86-64-v3 or native, and not for all.")
 
     def tf_passes(self) -> list[Pass]:
@@ -90,9 +91,12 @@ class CLibrary(Exporter):
         return [assume_vectors, embed_tables]
 
     def write(self, module: Module, path: Path) -> None:
+        from tfkiln.backends.native.export.platforms import platform_for
         from tfkiln.backends.native.export.writer import write_library
 
-        write_library(module, path, self.name, self.static_memory, dict(self.bounds), self.triple, self.cpu)
+        platform = platform_for(self.triple, self.cpu, self.freestanding)
+        is_static = self.static_memory or platform.system == "freestanding"
+        write_library(module, path, platform, self.name, dict(self.bounds) if is_static else None)
 
     def footprint(self, module: Module) -> int:
         from tfkiln.backends.native.footprint import workspace_bytes

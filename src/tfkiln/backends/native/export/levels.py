@@ -4,9 +4,6 @@ import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tfkiln.backends.native.compilers import HOST_FLAG
-from tfkiln.errors import Error, check_choice
-
 
 @dataclass(frozen=True)
 class Level:
@@ -47,8 +44,6 @@ LEVELS = {
 
 SPELLINGS = {"x86_64": ("x86_64", "amd64"), "aarch64": ("aarch64", "arm64")}
 
-_NATIVE = Level("native", HOST_FLAG, "-mcpu=native")
-
 
 def architecture_of(triple: str | None) -> str:
     name = triple.partition("-")[0] if triple else platform.machine().lower()
@@ -59,11 +54,3 @@ def useful_levels(sources: Iterable[str]) -> dict[str, list[Level]]:
     """For each architecture, those that would compile these sources differently."""
     text = "\n".join(sources)
     return {architecture: [level for level in known if level.macro in text] for architecture, known in LEVELS.items()}
-
-
-def named_level(name: str, triple: str | None) -> Level:
-    if name == "native" and triple:
-        raise Error(f"--cpu native means this machine, and --triple {triple} another. Name a level, or leave it out.")
-    levels = {level.name: level for level in (_NATIVE, *LEVELS.get(architecture_of(triple), []))}
-    check_choice("CPU level", name, list(levels))
-    return levels[name]

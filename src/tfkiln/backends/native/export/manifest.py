@@ -37,8 +37,7 @@ class Destination:
             )
 
 
-def write_manifest(folder: Path, name: str, contents: Contents, digests: dict[str, str | None]) -> None:
-    """Adds the files in `folder` to `digests`."""
+def interface_of(name: str, contents: Contents) -> dict[str, Any]:
     entries = [routine.entry for routine in contents.routines if routine.entry]
     signatures = {
         entry.key: {
@@ -48,14 +47,14 @@ def write_manifest(folder: Path, name: str, contents: Contents, digests: dict[st
         }
         for entry in entries
     }
+    workspace = contents.fixed_bytes + contents.capacities[0] if contents.capacities else 0
+    return {"version": 1, "name": name, "workspace_bytes": workspace, "signatures": signatures}
+
+
+def write_manifest(folder: Path, interface: dict[str, Any], digests: dict[str, str | None]) -> None:
+    """Adds the files in `folder` to `digests`."""
     written = {file.relative_to(folder).as_posix(): _digest(file) for file in folder.rglob("*") if file.is_file()}
-    manifest = {
-        "version": 1,
-        "name": name,
-        "workspace_bytes": contents.fixed_bytes + contents.capacities[0] if contents.capacities else 0,
-        "signatures": signatures,
-        "files": dict(sorted((digests | written).items())),
-    }
+    manifest = interface | {"files": dict(sorted((digests | written).items()))}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 

@@ -1,7 +1,7 @@
 """Writes a library's folder, and builds it."""
 
 import hashlib
-import re
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,14 @@ from tfkiln.backends.native import sources
 from tfkiln.backends.native.bufferize.memory import ALIGNMENT
 from tfkiln.backends.native.codegen.elements import width_of
 from tfkiln.backends.native.codegen.text import comment, string_literal
-from tfkiln.backends.native.compilers import ARITHMETIC_FLAGS, USUAL_FLAGS
+from tfkiln.backends.native.compilers import ARITHMETIC_FLAGS
 from tfkiln.backends.native.export.blockers import library_blockers
-from tfkiln.backends.native.export.building import build_libraries, choose_compiler, library_files
+from tfkiln.backends.native.export.building import Build, choose_compiler, library_files
 from tfkiln.backends.native.export.contents import Contents, compile_module
 from tfkiln.backends.native.export.interface import MANIFEST, Port, library_name
-from tfkiln.backends.native.export.levels import SPELLINGS, architecture_of, named_level, useful_levels
-from tfkiln.backends.native.export.manifest import Destination, write_manifest
+from tfkiln.backends.native.export.levels import SPELLINGS, useful_levels
+from tfkiln.backends.native.export.manifest import Destination, interface_of, write_manifest
+from tfkiln.backends.native.export.platforms import Platform
 from tfkiln.errors import BlockedError, Error
 from tfkiln.files import staged
 from tfkiln.ir import Array, Module
@@ -27,46 +28,55 @@ from tfkiln.ir.cloning import clone_module
 from tfkiln.ir.dims import evaluate, symbols_of
 from tfkiln.passes.randomness import seed_randomness
 
-_TEMPLATES = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
+_FUNCTIONS = ("create", "destroy", "reset", "error", "stop_when", "workers", "use_workers", "cpu")
 _EXAMPLE_SIZE = 32
 _MOST_WEIGHT_BYTES = 2_000_000_000  # Code reaches only what lies within 2 GiB of it.
 
 
 def write_library(
-    module: Module,
-    path: Path,
-    name: str | None = None,
-    static_memory: bool = False,
-    bounds: dict[str, int] | None = None,
-    triple: str | None = None,
-    cpu: str | None = None,
+    module: Module, path: Path, platform: Platform, name: str | None = None, bounds: dict[str, int] | None = None
 ) -> None:
-    """`name`, by default the folder's, begins each public symbol. `bounds` matter only with `static_memory`."""
-    if triple is not None and not re.fullmatch(r"\w+(-[\w.]+){1,2}", triple, re.ASCII):
-        raise Error(f"{triple!r} is not a target triple. Write it as --triple aarch64-linux-gnu.")
+    """`name`, by default the folder's, begins each public symbol. With `bounds`, memory is static."""
     if name is not None and name != library_name(name):
         raise Error(f"{name!r} cannot begin the names in a C library. Use one such as {library_name(name)!r}.")
-    name, sole_level = name or library_name(path.resolve().name), named_level(cpu, triple) if cpu else None
-    destination = Destination(path)
-    destination.refuse_others([*_template_targets(name).values(), MANIFEST, f"{name}.weights", *library_files(name)])
-    contents = _compile(module, (bounds or {}) if static_memory else None)
-    compiler = choose_compiler(triple)
-    shipped = sources.included_files([*contents.unit.sources, "generated.h", "instance.c", "levels.h"])
-    levels = useful_levels(shipped.values())
-    build_facts = {"triple": triple, "cpu": sole_level, "levels": levels, "is_zig": compiler and compiler.is_zig}
+    name, destination = name or library_name(path.resolve().name), Destination(path)
+    templates, libraries = _templates(platform), library_files(name, platform)
+    destination.refuse_others([*_targets(templates, name).values(), MANIFEST, f"{name}.weights", *libraries])
+    contents = _compile(module, bounds)
+    shipped = _shipped_files(contents, platform)
+    compiler, interface = choose_compiler(platform), interface_of(name, contents)
+    levels = {} if platform.system == "freestanding" else useful_levels(shipped.values())
+    functions = [f"{name}_{function}" for function in _FUNCTIONS]
+    functions += [signature["function"] for signature in interface["signatures"].values()]
+    facts = {"platform": platform, "compiler": compiler, "levels": levels, "interface": interface}
 
     with staged(path, destination.may_replace) as folder:
         (folder / "kiln").mkdir(parents=True)
         for file, text in shipped.items():
             (folder / "kiln" / file).write_text(text)
-        _write_sources(folder, name, contents, bounds or {}, build_facts)
-        write_manifest(folder, name, contents, destination.digests | dict.fromkeys(library_files(name)))
+        _write_sources(folder, templates, name, contents, bounds or {}, facts | {"functions": functions})
+        write_manifest(folder, interface, destination.digests | dict.fromkeys(libraries))
         if compiler:
-            chosen = [sole_level] if sole_level else levels.get(architecture_of(triple), [])
-            build_libraries(folder, name, compiler, chosen)
-    if not compiler:
-        for stale in library_files(name):  # They hold the model that was there before.
-            (path / stale).unlink(missing_ok=True)
+            chosen = [platform.cpu] if platform.cpu else levels.get(platform.architecture, [])
+            if sizes := Build(name, platform, compiler, chosen, functions).run(folder):
+                _report(*sizes, (folder / f"{name}.weights").stat().st_size, interface["workspace_bytes"])
+    for stale in {f"lib{name}.a", f"lib{name}.so", *libraries}.difference(libraries if compiler else ()):
+        if (path / stale).is_file() and destination.may_replace((path / stale).resolve()):
+            (path / stale).unlink()  # It holds the model that was there before.
+
+
+def _report(flash: int, ram: int, weights: int, workspace: int) -> None:
+    logging.getLogger("tfkiln").warning(
+        f"flash: {flash} bytes ({flash - weights} of code and {weights} of weights)\n"
+        f"RAM: {ram + workspace} bytes ({workspace} of workspace), besides the stack and the inputs"
+    )
+
+
+def _shipped_files(contents: Contents, platform: Platform) -> dict[str, str]:
+    shipped = sources.included_files([*contents.unit.sources, "generated.h", "instance.c", "levels.h"])
+    if platform.system == "freestanding" and any(file.startswith("text") for file in shipped):
+        raise Error("strings need a C library. Start after them with --input, or leave out --freestanding.")
+    return shipped
 
 
 def _compile(module: Module, bounds: dict[str, int] | None) -> Contents:
@@ -77,11 +87,30 @@ def _compile(module: Module, bounds: dict[str, int] | None) -> Contents:
     return replace(compile_module(module, bounds), is_random=bool(random))
 
 
-def _template_targets(name: str) -> dict[str, str]:
-    return {each: each.removesuffix(".jinja").replace("model", name) for each in _TEMPLATES.list_templates()}
+def _templates(platform: Platform) -> jinja2.Environment:
+    """A system's overlay adds templates, or replaces some."""
+    here = Path(__file__).parent
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader([here / "overlays" / platform.system, here / "templates"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
 
 
-def _write_sources(folder: Path, name: str, contents: Contents, bounds: dict[str, int], facts: dict[str, Any]) -> None:
+def _targets(templates: jinja2.Environment, name: str) -> dict[str, str]:
+    return {each: each.removesuffix(".jinja").replace("model", name) for each in templates.list_templates()}
+
+
+def _write_sources(
+    folder: Path,
+    templates: jinja2.Environment,
+    name: str,
+    contents: Contents,
+    bounds: dict[str, int],
+    facts: dict[str, Any],
+) -> None:
     unit, entries = contents.unit, [routine.entry for routine in contents.routines if routine.entry]
     defaults = [port.default for entry in entries for port in entry.inputs if not port.is_text]
     for array in (*(variable.saved for variable in contents.variables), *defaults):
@@ -93,13 +122,6 @@ def _write_sources(folder: Path, name: str, contents: Contents, bounds: dict[str
         sizes = {size: min(bounds.get(size, _EXAMPLE_SIZE), _EXAMPLE_SIZE) for size in symbols_of(port.type.shape)}
         return [evaluate(dim, sizes) for dim in port.type.shape]
 
-    templates = jinja2.Environment(
-        loader=_TEMPLATES,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
     templates.filters |= {"comment": comment, "string": string_literal, "example_shape": example_shape}
     templates.filters |= {"bytes_each": width_of, "offset": lambda array: offsets[unit.constant(array)]}
     code = str(unit)
@@ -112,11 +134,10 @@ def _write_sources(folder: Path, name: str, contents: Contents, bounds: dict[str
         "fingerprint": fingerprint,
         "code": code,
         "unused_forms": sources.unused_forms([*unit.sources, "generated.h"], code),
-        "flags": " ".join(USUAL_FLAGS),
         "exact_flags": " ".join(ARITHMETIC_FLAGS),
         "spellings": SPELLINGS,
     }
-    for template, target in _template_targets(name).items():
+    for template, target in _targets(templates, name).items():
         (folder / target).write_text(templates.get_template(template).render(facts))
 
 

@@ -34,7 +34,13 @@
 #define KILN_API __attribute__((visibility("hidden")))
 #endif
 
+/* A microcontroller has little flash, and too few registers to gain from tiles that are written out. */
+#if defined(KILN_FREESTANDING) && defined(__OPTIMIZE_SIZE__)
+#define KILN_SMALL_CODE
+#define KILN_INLINE static inline __attribute__((unused))
+#else
 #define KILN_INLINE static inline __attribute__((always_inline, unused))
+#endif
 
 /* Whether the model's generated code mentions a constant or a function. It guards forms of a kernel that only this
  * name can select, so that they are compiled only for models that call them. The build defines KILN_UNUSED_<name> as 1
@@ -44,7 +50,9 @@
 #define KILN_QUOTE(text) #text
 
 /* For loops of a small constant length over arrays that must live in registers. */
-#ifdef __clang__
+#if defined(KILN_SMALL_CODE)
+#define KILN_UNROLL
+#elif defined(__clang__)
 #define KILN_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define KILN_UNROLL _Pragma("GCC unroll 64")

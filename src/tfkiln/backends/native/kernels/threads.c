@@ -17,7 +17,7 @@
 #define run_with_helpers(thread, task, job, count) false
 KILN_API kiln_workers *kiln_own_workers(void) { return NULL; }
 KILN_API void kiln_pool_share(kiln_pool *pool, kiln_workers *workers) { (void)pool, (void)workers; }
-KILN_API void kiln_lock(atomic_bool *lock) { (void)lock; }
+KILN_API void kiln_lock(kiln_flag *lock) { (void)lock; }
 #endif
 
 KILN_API int kiln_pool_open(kiln_pool *pool, int threads) {
@@ -32,7 +32,7 @@ KILN_API void kiln_pool_close(kiln_pool *pool) { count_pools(pool->workers, -1);
 KILN_API void kiln_pool_begin_call(kiln_pool *pool) {
     count_callers(pool->workers, 1);
     if (!pool->cancellation) return;
-    atomic_store_explicit(&pool->cancellation->is_set, false, memory_order_relaxed);
+    if (pool->cancellation->is_set) pool->cancellation->is_set = false;
     pool->cancellation->caller = kiln_thread_id();
     pool->cancellation->next_question = 0;
 }
@@ -47,8 +47,7 @@ static void ask_if_due(kiln_cancellation *cancellation) {
     const long process = kiln_process_id();
     const int64_t asked = kiln_nanoseconds(false);
     /* If the answer forks, the child must not finish the call, since some of the work has stayed behind. */
-    if (cancellation->should_stop(cancellation->user) || kiln_process_id() != process)
-        atomic_store(&cancellation->is_set, true);
+    if (cancellation->should_stop(cancellation->user) || kiln_process_id() != process) cancellation->is_set = true;
     const int64_t answered = kiln_nanoseconds(false), gap = 50 * (answered - asked);
     cancellation->next_question = answered + (gap < shortest_gap ? shortest_gap : gap > longest_gap ? longest_gap : gap);
 }
@@ -56,9 +55,9 @@ static void ask_if_due(kiln_cancellation *cancellation) {
 KILN_API bool kiln_is_cancelled(const kiln_pool *pool) {
     kiln_cancellation *cancellation = pool->cancellation;
     if (!cancellation) return false;
-    if (atomic_load_explicit(&cancellation->is_set, memory_order_relaxed)) return true;
+    if (cancellation->is_set) return true;
     if (cancellation->should_stop && cancellation->caller == kiln_thread_id()) ask_if_due(cancellation);
-    return atomic_load_explicit(&cancellation->is_set, memory_order_relaxed);
+    return cancellation->is_set;
 }
 
 KILN_API kiln_thread kiln_pool_enter(kiln_pool *pool, float *scratch, ptrdiff_t floats_each) {

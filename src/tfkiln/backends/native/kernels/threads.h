@@ -17,15 +17,17 @@
 
 #ifdef KILN_SINGLE_THREADED
 enum { KILN_MAX_THREADS = 1 };
+typedef bool kiln_flag; /* The smallest processors have no atomic instructions. */
 #else
 enum { KILN_MAX_THREADS = 64 };
+typedef atomic_bool kiln_flag;
 #endif
 
 typedef struct kiln_workers kiln_workers;
 
 /* A flag that asks a call to stop. Code on any of the call's threads sees it at its next poll. */
 typedef struct {
-    atomic_bool is_set;
+    kiln_flag is_set;
     bool (*should_stop)(void *user); /* Asked now and then during a long call, on the calling thread. Or NULL. */
     void *user;
     uintptr_t caller;
@@ -69,8 +71,8 @@ KILN_API void kiln_pool_end_call(kiln_pool *pool);
 KILN_API bool kiln_is_cancelled(const kiln_pool *pool);
 
 /* For what is held briefly and seldom. Zero is unlocked. */
-KILN_API void kiln_lock(atomic_bool *lock);
-KILN_INLINE void kiln_unlock(atomic_bool *lock) { atomic_store_explicit(lock, false, memory_order_release); }
+KILN_API void kiln_lock(kiln_flag *lock);
+KILN_INLINE void kiln_unlock(kiln_flag *lock) { *lock = false; }
 
 /* The caller's handle. `scratch` has `floats_each` floats, a multiple of 16, for each of the pool's threads. */
 KILN_API kiln_thread kiln_pool_enter(kiln_pool *pool, float *scratch, ptrdiff_t floats_each);

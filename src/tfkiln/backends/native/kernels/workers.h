@@ -58,7 +58,7 @@ static void wait_a_moment(long looks) {
 #endif
 }
 
-KILN_API void kiln_lock(atomic_bool *lock) {
+KILN_API void kiln_lock(kiln_flag *lock) {
     for (long looks = 0; atomic_exchange_explicit(lock, true, memory_order_acquire); looks++)
         wait_a_moment(looks);
 }

@@ -59,7 +59,7 @@ typedef struct {
     kiln_result_allocator *allocate_result; /* It gets the cancellation's `user`, and may be NULL. */
     const void *const *constants;
     double *seconds;  /* For each step, if the code was generated to time them. */
-    atomic_bool lock; /* Loops that run side by side may both grow a slot, or both fail. */
+    kiln_flag lock;   /* Loops that run side by side may both grow a slot, or both fail. */
     char message[KILN_MESSAGE_BYTES];
 } kiln_context;
 

@@ -52,7 +52,7 @@ static inline bool kiln_runs_x86_64_v4_vnni(void) {
     return kiln_runs_x86_64_v4() && kiln_has_all(kiln_ask_cpu(7, 0).ecx, bit_AVX512VNNI);
 }
 
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(__aarch64__) && defined(__linux__) && !defined(KILN_FREESTANDING)
 #include <sys/auxv.h>
 
 static inline bool kiln_runs_armv8_dotprod(void) {
