@@ -9,6 +9,7 @@ from tfkiln.backends.table import exporter_for
 from tfkiln.errors import Error, did_you_mean
 from tfkiln.importers.shapes import ShapeSpec
 from tfkiln.ir import Module
+from tfkiln.locks import forks_held_off
 from tfkiln.program import Gradient, Program
 from tfkiln.recipes import CodeRecipe, ModelRecipe
 from tfkiln.rewrite.passes import Instruments, collector_paused
@@ -30,6 +31,7 @@ class Model:
     def signatures(self) -> list[str]:
         return [*self._module.signatures, *self._module.refused]
 
+    @forks_held_off()
     def compile(
         self,
         backend: str = "auto",
@@ -47,6 +49,7 @@ class Model:
         options = {"threads": threads, "replicas": replicas, "bounds": bounds or {}}
         return CodeRecipe(self._recipe(), backend, options, settings, allow_read).compiled(self._program)
 
+    @forks_held_off()
     def convert(
         self,
         path: str | Path,
@@ -136,6 +139,7 @@ def _listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+@forks_held_off()
 def load(
     path: str | Path,
     *,
@@ -155,6 +159,7 @@ def load(
     return Model(program)
 
 
+@forks_held_off()
 def load_library(folder: str | Path) -> "Library":
     """Call a library that `convert(to="c")` wrote and `make` built, as a compiled model is called."""
     from tfkiln.runtime.library import Library

@@ -47,7 +47,6 @@ def convert(program: Program, exporter: Exporter, settings: Settings, path: Path
 
 def compile(program: Program, backend: Backend, settings: Settings, allow_read: Sequence[str | Path] = ()) -> Jit:
     """Go only as far as the signatures must go together. `Jit` takes each one on when it is first called."""
-    backend.expect(program.module())
     module = clone_module(program.module())
     copy_weights(module)
     if settings.changes_core:

@@ -324,3 +324,11 @@ def test_a_folder_of_the_first_release_is_replaced_unless_it_was_edited(released
     (released / "Makefile").write_text(makefile)
     write_sources(released)
     assert "tokens" in (released / "net.h").read_text()
+
+
+def test_signatures_share_their_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    weights, spec = normal(64, 64), tf.TensorSpec([8, 64], name="x")
+    functions = {key: tf.function(lambda x, f=f: f(x @ weights), [spec]) for key, f in (("a", tf.sin), ("b", tf.cos))}
+    saved(tf.Module(), tmp_path / "saved", **functions).convert(tmp_path / "net", to="c")
+    assert (tmp_path / "net" / "net.weights").stat().st_size < 1.5 * weights.nbytes

@@ -32,6 +32,7 @@ def compile(program: Program, backend: Backend, settings: Settings, allow_read: 
 
 
 def _compile(program: Program, backend: Backend, settings: Settings, allow_read: Sequence[str | Path]) -> Compiler:
+    backend.expect(program.module())  # Importing the compiler takes a while too.
     from tfkiln import driver
 
     return driver.compile(program, backend, settings, allow_read)

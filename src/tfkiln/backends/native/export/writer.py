@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from tfkiln.errors import BlockedError, Error
 from tfkiln.files import staged
 from tfkiln.ir import Array, Module
 from tfkiln.ir.cloning import clone_module
+from tfkiln.ir.constant_pool import ConstantPool
 from tfkiln.ir.dims import evaluate, symbols_of
 from tfkiln.passes.randomness import seed_randomness
 
@@ -143,15 +145,17 @@ def _write_sources(
 
 def _write_weights(path: Path, arrays: list[Array]) -> tuple[list[int], str]:
     """Gives where each array starts, and a digest of them all."""
-    if (size := sum(array.nbytes for array in arrays)) > _MOST_WEIGHT_BYTES:
-        raise Error(
-            f"a C library holds at most 2 GB of weights, and this model has {size / 1e9:.1f} GB. "
-            "Shrink them with --quantize int8-weights, or run the model from Python."
-        )
-    offsets, digest = [], hashlib.sha256()
+    offsets, digest, pool, written = [], hashlib.sha256(), ConstantPool(), dict[Hashable, int]()
     with path.open("wb") as file:
         for array in arrays:
-            offsets.append(file.tell())
+            offsets.append(written.setdefault(pool.key(array), file.tell()))
+            if offsets[-1] != file.tell():  # Another signature has the same weights.
+                continue
+            if file.tell() + array.nbytes > _MOST_WEIGHT_BYTES:
+                raise Error(
+                    "a C library holds at most 2 GB of weights, and this model has more. "
+                    "Shrink them with --quantize int8-weights, or run the model from Python."
+                )
             dense = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             digest.update(dense.data)
             file.write(dense.data)
