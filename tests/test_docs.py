@@ -1,12 +1,17 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support.paths import ROOT
+
+import tfkiln
+from tfkiln.backends import table
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
 DEMO = "examples/waves/model"
@@ -44,3 +49,23 @@ def test_fine_tuning_on_litert_lowers_the_loss():
     done = subprocess.run([sys.executable, ROOT / "examples/waves/fine_tune.py"], capture_output=True, text=True)
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
     assert last < first / 2
+
+
+def test_the_walkthrough_shows_what_the_compiler_does():
+    page = runpy.run_path(ROOT / "scripts/generate_walkthrough.py")["page"]()
+    assert page == next(ROOT.glob("docs/**/walkthrough.md")).read_text(), "run scripts/generate_walkthrough.py"
+
+
+def test_the_manuals_back_ends_work_once_they_are_in_the_table(tmp_path, monkeypatch):
+    page, defined = next(ROOT.glob("docs/**/adding-a-back-end.md")).read_text(), {"__name__": "builtins"}
+    for code in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        exec(code, defined)
+    monkeypatch.setitem(table.EXPORTERS, "listing", defined["Listing"])
+    monkeypatch.setitem(table.BACKENDS, "pointwise", defined["Pointwise"])
+    model, x = tfkiln.load(ROOT / "docs/examples/tiny.mlir"), np.arange(128.0).reshape(2, 64)
+    for keep in (False, True):
+        model.convert(tmp_path / "model.ops", keep_composites=keep)
+        assert ("core.clamp" in (tmp_path / "model.ops").read_text()) == keep
+    run = model.compile("pointwise")
+    np.testing.assert_array_equal(run(x)["output_0"], model.compile("reference")(x)["output_0"])
+    assert "Sum" in run.host_ops and "Sub" not in run.host_ops

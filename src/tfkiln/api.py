@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfkiln import cache
 from tfkiln.backends.table import exporter_for
-from tfkiln.errors import Error, did_you_mean
+from tfkiln.errors import BlockedError, Error, did_you_mean
 from tfkiln.importers.shapes import ShapeSpec
 from tfkiln.ir import Module
 from tfkiln.locks import forks_held_off
@@ -64,7 +64,7 @@ class Model:
         **options: Any,
     ) -> None:
         """Write the model for a target, which the suffix gives if `to` does not. `options` are that target's own."""
-        from tfkiln import driver
+        from tfkiln import driver, hints
 
         settings = Settings(
             quantize=quantize,
@@ -75,7 +75,10 @@ class Model:
         )
         exporter = exporter_for(Path(path), to, {**options, "bounds": bounds or {}})
         with collector_paused():
-            driver.convert(self._program, exporter, settings, Path(path))
+            try:
+                driver.convert(self._program, exporter, settings, Path(path))
+            except BlockedError as error:
+                raise hints.with_hints(error, self._program, exporter, settings) from None
 
     def gradient(
         self,

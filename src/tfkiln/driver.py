@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tfkiln import pipeline
 from tfkiln.backends.target import Backend, Exporter, Target
-from tfkiln.errors import BlockedError, Error
+from tfkiln.errors import Error
 from tfkiln.files import refuse_overwriting
 from tfkiln.importers.weights import check_files_unchanged, copy_weights
 from tfkiln.ir import Module, Role, Stage
@@ -36,13 +36,7 @@ def convert(program: Program, exporter: Exporter, settings: Settings, path: Path
         raise Error("quantising and memory budgets come after the tf stage. Write the core stage instead.")
     module = program.module()
     check_files_unchanged(module)
-    try:
-        exporter.write(final_core(program, module, exporter, settings) if exporter.takes_core else module, path)
-    except BlockedError as error:
-        if len(keys := [*module.signatures, *module.refused]) == 1:
-            raise
-        hint = f"Or keep one signature with --signature: {', '.join(keys)}."
-        raise BlockedError(error.goal, error.blockers, hint) from None
+    exporter.write(final_core(program, module, exporter, settings) if exporter.takes_core else module, path)
 
 
 def compile(program: Program, backend: Backend, settings: Settings, allow_read: Sequence[str | Path] = ()) -> Jit:

@@ -62,7 +62,7 @@ def lower(prepared: Module, instruments: Instruments | None = None, keep_unknown
     errors = list(prepared.refused.items())
     for key, signature in _entry_points(prepared):
         try:
-            lowered.functions[signature.function] = _lowered(
+            lowered.functions[signature.function] = lower_one(
                 prepared, signature.function, None, instruments, keep_unknown
             )
         except Error as error:
@@ -92,19 +92,20 @@ def specialise(
     prepared: Module, name: str, types: Sequence[TensorType] | None = None, instruments: Instruments | None = None
 ) -> Function:
     """One function as optimised core, for arguments of these types."""
-    function = _lowered(prepared, name, types, instruments)
+    function = lower_one(prepared, name, types, instruments)
     if prepared.stage < Stage.OPTIMISED:
         _optimise(function, instruments)
     return function
 
 
-def _lowered(
+def lower_one(
     prepared: Module,
     name: str,
-    types: Sequence[TensorType] | None,
-    instruments: Instruments | None,
+    types: Sequence[TensorType] | None = None,
+    instruments: Instruments | None = None,
     keep_unknown: bool = False,
 ) -> Function:
+    """One function as core that has not been optimised."""
     if prepared.stage >= Stage.CORE:
         return clone_function(prepared.functions[name])
 

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.graph_files import save
 from support.paths import ROOT
 
 from tfkiln.cli import main
@@ -153,3 +154,37 @@ def test_verify_refuses_a_feed_that_no_signature_takes(tfkiln, tmp_path):
     tfkiln("convert", model, "-o", tmp_path / "m.tflite")
     message, _ = tfkiln("verify", model, tmp_path / "m.tflite", "--feed", tmp_path / "feed.npz")
     assert "no signature takes ['y']" in message
+
+
+def test_inspect_gives_each_layers_shape_parameters_and_arithmetic(tfkiln, tmp_path):
+    def dense(x):
+        with tf.name_scope("dense"):
+            return x @ tf.constant(np.arange(12.0).reshape(3, 4), tf.float32) + [1.0, 2.0, 3.0, 4.0]
+
+    model = save(tmp_path / "model", dense, [None, 3])
+    _, text = tfkiln("inspect", model, "--json", "--bound", "x_0=5", "--html", tmp_path / "page.html")
+    (layer,) = json.loads(text)["signatures"]["serving_default"]["layers"]
+    assert (layer["result"]["shape"], layer["parameters"], layer["operations"]) == (["x_0", 4], 16, 5 * (24 + 4))
+    assert "float32[x_0, 4] · 16 parameters · 140 operations" in (tmp_path / "page.html").read_text()
+
+
+def test_a_blocker_that_fixed_shapes_remove_says_so(tfkiln, tmp_path):
+    words = (
+        "convert",
+        save(tmp_path / "model", tf.tanh, [None, 3]),
+        "--to",
+        "c",
+        "--static-memory",
+        "-o",
+        tmp_path / "c",
+    )
+    assert "Fixed input shapes remove this, as with --shape x=1,3." in tfkiln(*words)[0]
+    assert tfkiln(*words, "--shape", "x=1,3")[0] == 0
+    words = "convert", save(tmp_path / "text", tf.strings.lower, [None], tf.string), "-o", tmp_path / "text.tflite"
+    assert "Fixed input shapes" not in tfkiln(*words)[0]
+
+
+def test_run_and_bench_take_a_built_library(tfkiln, tmp_path):
+    tfkiln("convert", save(tmp_path / "model", lambda x: x * 2, [None]), "--to", "c", "-o", tmp_path / "twice")
+    assert json.loads(tfkiln("run", tmp_path / "twice", "--feed", "x=[1, 2]", "--json")[1]) == {"y": [2, 4]}
+    assert json.loads(tfkiln("bench", tmp_path / "twice", "--seconds", 0, "--json")[1])["backends"]["c"]["latency"] > 0

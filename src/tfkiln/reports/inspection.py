@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from tfkiln.errors import BlockedError, Blocker, Error
 from tfkiln.formats.attachments import TfliteAttachments
 from tfkiln.formats.flatbuffer_model import read_model
 from tfkiln.formats.flatbuffer_runtimes import Runtime, oldest_runtime
-from tfkiln.ir import OPEN, Function, Module, Op, Role, Signature, Stage, TensorType
+from tfkiln.ir import Function, Module, Role, Signature, Stage
 from tfkiln.ir.cloning import clone_function, clone_module
+from tfkiln.reports.layers import counts, described, layers
 from tfkiln.reports.tables import size_text, table
 from tfkiln.rewrite.passes import collector_paused, run_passes
 
@@ -37,6 +38,7 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
             blockers += pipeline.blockers_of(key, error)
             lowered = None
         signatures[key] = _signature(signature, source, lowered, bounds)
+        signatures[key]["layers"] = layers(prepared, signature.function, bounds)
         signatures[key]["placement"] = _placement(prepared, lowered) if lowered else {}
     goal = "compiling"
     runtimes = {}
@@ -47,7 +49,7 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
         runtimes |= {"the converted file": runtime} if runtime else {}
     return {
         "signatures": signatures,
-        "ops": _counts(prepared.walk()),
+        "ops": counts(prepared.walk()),
         "variables": _variables(model._module, prepared),
         "runtimes": {file: runtime._asdict() for file, runtime in runtimes.items()},
         "goal": goal,
@@ -58,44 +60,16 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
 def _signature(signature: Signature, source: Function, lowered: Function | None, bounds: Mapping[str, int]) -> Any:
     function = lowered or source
     return {
-        "inputs": {name: _type(value.type) for name, value in zip(signature.inputs, function.arguments, strict=False)},
-        "outputs": {name: _type(value.type) for name, value in zip(signature.outputs, function.results, strict=False)},
+        "inputs": {
+            name: described(value.type) for name, value in zip(signature.inputs, function.arguments, strict=False)
+        },
+        "outputs": {
+            name: described(value.type) for name, value in zip(signature.outputs, function.results, strict=False)
+        },
         "writes": list(signature.writes),
-        "layers": _layers(source),
-        "core_ops": _counts(lowered.walk()) if lowered else {},
+        "core_ops": counts(lowered.walk()) if lowered else {},
         "memory": _memory(lowered, bounds) if lowered else [],
     }
-
-
-def _type(type: TensorType) -> dict[str, Any]:
-    """A size that depends on data has no name that would mean anything to the user."""
-    sizes = type.dims and [
-        OPEN if any(name[0] == "_" for name in getattr(dim, "symbols", ())) else dim for dim in type.dims
-    ]
-    shape = None if sizes is None else [dim if isinstance(dim, int) else str(dim) for dim in sizes]
-    return {"dtype": type.dtype.name, "shape": shape}
-
-
-def _counts(ops: Iterable[Op]) -> dict[str, int]:
-    counted = (op.kind.removesuffix("Region") for op in ops if op.role not in (Role.TERMINATOR, Role.CONSTANT))
-    return dict(Counter(counted).most_common())
-
-
-def _layers(function: Function) -> list[dict[str, Any]]:
-    """The function's ops grouped by name scope, each group with those that feed it."""
-    ops = [op for op in function.walk() if op.role not in (Role.TERMINATOR, Role.CONSTANT)]
-    scopes = {op: op.location.layer.rpartition("/")[0] or str(op.location) for op in ops}
-    members: dict[str, list[Op]] = {}
-    for op in ops:
-        members.setdefault(scopes[op], []).append(op)
-    return [
-        {
-            "name": scope,
-            "ops": _counts(group),
-            "after": sorted({scopes[v.op] for op in group for v in op.operands if v.op in scopes and v.op} - {scope}),
-        }
-        for scope, group in members.items()
-    ]
 
 
 def _memory(function: Function, bounds: Mapping[str, int]) -> list[dict[str, Any]]:
@@ -109,7 +83,7 @@ def _placement(prepared: Module, function: Function) -> dict[str, Any]:
         with collector_paused():
             found = BACKENDS[backend]().partition(_as_compiled(prepared, function, BACKENDS[backend]()))
         placement[backend] = {
-            "clusters": [_counts(cluster.walk()) for cluster in found.clusters],
+            "clusters": [counts(cluster.walk()) for cluster in found.clusters],
             "host": [
                 {"layer": str(op.location), "op": op.location.kind, "reason": why} for op, why in found.on_host.items()
             ],
@@ -139,7 +113,7 @@ def _placement_text(backend: str, placement: Mapping[str, Any]) -> list[str]:
 
 def _variables(module: Module, prepared: Module) -> list[dict[str, Any]]:
     mutable = {name for entry in prepared.entry_points() for name in (*entry.reads, *entry.writes)}
-    return [{"name": name, **_type(v.type), "mutable": name in mutable} for name, v in module.variables.items()]
+    return [{"name": name, **described(v.type), "mutable": name in mutable} for name, v in module.variables.items()]
 
 
 def _trial_export(model: Model, target: str, bounds: Mapping[str, int]) -> tuple[str, list[Blocker], Runtime | None]:
@@ -168,8 +142,8 @@ def as_text(report: Mapping[str, Any]) -> str:
             lines += _placement_text(backend, placement)
         if peak := max(signature["memory"], key=lambda step: step["bytes"], default=None):
             lines.append(f"  memory peaks at {size_text(peak['bytes'])} in {peak['layer']}, with unbounded sizes at 1")
-    counts = report["ops"]
-    lines += [f"{sum(counts.values())} ops", "  " + ", ".join(f"{kind} {count}" for kind, count in counts.items())]
+    ops = report["ops"]
+    lines += [f"{sum(ops.values())} ops", "  " + ", ".join(f"{kind} {count}" for kind, count in ops.items())]
     variables = sorted(report["variables"], key=lambda variable: not variable["mutable"])
     lines.append(f"{len(variables)} variables, {sum(variable['mutable'] for variable in variables)} mutable")
     shown = variables[:_VARIABLES_SHOWN]
