@@ -17,6 +17,10 @@ SEQUENCE = normal(3, 5, 4)
 IDS = np.array([[3, 1, 0, 0, 0], [0, 2, 0, 4, 5], [0, 0, 0, 0, 0]], np.int32)
 OTHER_IDS = np.array([[3, 0, 2, 0, 0], [1, 2, 0, 0, 5], [0, 1, 0, 0, 0]], np.int32)
 QUICK = {"formats": ("keras", "h5"), "only": ["reference"]}
+# Keras 2 takes seconds to build some of these models.
+keras_3_first = pytest.mark.parametrize(
+    "keras", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def run(path, feed, **options):
@@ -55,7 +59,7 @@ def test_the_ends_are_named_as_keras_names_them(keras, tmp_path):
     assert_close(results["score"], keyed(feed)["score"])
 
 
-@pytest.mark.parametrize("keras", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)], indirect=True)
+@keras_3_first
 def test_masks(keras, tmp_path):
     layers = keras.layers
     ids, other = keras.Input([5], dtype="int32"), keras.Input([5], dtype="int32")
@@ -90,7 +94,7 @@ def test_masked_attention(keras, tmp_path):
     agrees_with_keras(model, [IDS, normal(3, 5, 5) > -0.5], tmp_path, **QUICK)
 
 
-@each_keras
+@keras_3_first
 def test_a_stateful_layer_carries_its_state(keras, tmp_path):
     model = keras.Sequential([keras.Input([5, 4], 3, name="x"), keras.layers.LSTM(2, stateful=True, name="y")])
     runs = [tfkiln.load(save(model, format, tmp_path)).compile("reference") for format in ("keras", "h5")]
@@ -112,7 +116,7 @@ def test_every_activation(keras, tmp_path):
 NOT_ACTIVATIONS = ("get", "serialize", "deserialize", "threshold")
 
 
-@each_keras
+@keras_3_first
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
 def test_precision(keras, policy, tmp_path):
     x = y = keras.Input([5, 4])
@@ -141,7 +145,7 @@ def test_channels_first(keras, tmp_path):
     assert_close(run(save(first, "h5", tmp_path), {"x": image.transpose(0, 3, 1, 2)})["y"], last(image))
 
 
-@each_keras
+@keras_3_first
 def test_learnt_vocabularies(keras, tmp_path):
     texts, numbers = np.array([["the cat sat"], ["a cat, élan"], ["dog"]], object), np.array([[7], [9], [7]])
     text, number = keras.Input([1], dtype="string"), keras.Input([1], dtype="int64")
@@ -212,6 +216,13 @@ def test_cuts(keras, tmp_path):
     assert_close(late["gru:1"], state._keras_history[0](tf.constant(SEQUENCE))[1])
     with pytest.raises(tfkiln.Error, match="Did you mean 'double'"):
         tfkiln.load(path, outputs=["dubble"])
+
+
+def test_a_cut_keeps_the_mask(keras, tmp_path):
+    layers = [keras.layers.Embedding(6, 2, mask_zero=True, name="words"), keras.layers.GlobalAveragePooling1D(name="y")]
+    model = keras.Sequential([keras.Input([5], dtype="int32"), *layers])
+    feed = {"words": np.asarray(layers[0](IDS[:2])), "words_mask": IDS[:2] != 0}
+    assert_close(run(save(model, "keras", tmp_path), feed, inputs=["words"])["y"], model(IDS[:2]))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tfkiln.importers.keras.nests import leaves, named_leaves
 from tfkiln.importers.keras.steps import Result, Steps
 from tfkiln.importers.keras.tracing import Tracer
 from tfkiln.ir import DType, Module, Shape
-from tfkiln.ir.dtypes import F32, dtype_named
+from tfkiln.ir.dtypes import BOOL, F32, dtype_named
 
 KEY = "serving_default"
 MOST_AXES = 64
@@ -38,6 +38,9 @@ class SignatureBuilder:
                 "this Sequential model was saved before it had an input shape. Call it once, and save it again."
             )
         self.steps = Steps(self.model)
+        # Where the model is cut at a tensor with a mask, that mask is an input too.
+        self._mask_ranks: dict[str, int] = {}
+        self._fed_masks: dict[str, Tensor] = {}
 
     def build(self, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Module:
         own_inputs = {result.step.name: result for _, result in named_leaves(self.steps.inputs)}
@@ -55,14 +58,18 @@ class SignatureBuilder:
         tensors: dict[str, Tensor] = {}
         for name, result in wanted.items():
             tensors |= _tensors(name, result, tracer)
-        return tracer.graph.finish({name: tracer.value(result) for name, result in fed.items()}, tensors, KEY)
+        arguments = {name: tracer.value(result) for name, result in fed.items()}
+        masks = {f"{name}_mask": mask for name, mask in self._fed_masks.items() if mask.value.users}
+        return tracer.graph.finish(arguments | masks, tensors, KEY)
 
     def _traced(self, fed: dict[str, Result], wanted: list[Result]) -> Tracer:
         tracer = Tracer(Graph(), self.version)
         for name, result in fed.items():
             if tracer.knows(result):
                 raise Error(f"the input {name!r} is named twice.")
-            tracer.fed[result.step, result.index or 0] = tracer.graph.input(*self._type(name, result))
+            x = tracer.fed[result.step, result.index or 0] = tracer.graph.input(*self._type(name, result))
+            if name in self._mask_ranks:
+                x.mask = self._fed_masks[name] = tracer.graph.input(BOOL, x.shape[: self._mask_ranks[name]])
         tracer.run(self.steps.needed_for(wanted, list(fed.values())))
         return tracer
 
@@ -99,6 +106,8 @@ class SignatureBuilder:
         tracer = self._traced(own_inputs, [result])
         if tracer.knows(result):
             x = _tensors(name, result, tracer)[name]
+            if x.mask:
+                self._mask_ranks[name] = x.mask.rank
             return x.dtype, x.shape
         if record := self.recorded.get(Port(result.step.layer.name, 0, result.index or 0)):
             return dtype_named(record["dtype"]), list(record["shape"])

@@ -38,7 +38,7 @@ class Trace:
 
 def traces_of(objects: Any, default_key: str) -> dict[str, Trace]:
     """By their attributes' names. Several traces of one are told apart by their Python arguments, or else by number."""
-    found = {}
+    found: dict[str, Trace] = {}
     for child in objects.nodes[0].children if objects.nodes else ():
         traces = _traces(objects, objects.nodes[child.node_id]) if child.node_id < len(objects.nodes) else []
         traces = [trace for trace in traces if trace.constants.get("training") is not True] or traces
