@@ -11,6 +11,7 @@ from support.kernel_cases import CASES
 from support.toolchains import KERNELS, TOOLCHAINS
 
 from tfkiln.backends.native import select
+from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.core import Builder
 from tfkiln.ir import Block, Function, Op, Region, TensorType
 from tfkiln.ir.dims import evaluate, symbol
@@ -23,6 +24,7 @@ PRELUDE = """
 #include <stdio.h>
 #include <stdlib.h>
 #include "kernels.h"
+#include "generated.h"
 
 static FILE *given, *answers;
 static void *held[100];
@@ -57,7 +59,10 @@ int main(int count, char **words) {
 
 def inputs_of(case):
     random = np.random.default_rng(0)
-    return [random.standard_normal([case.sizes.get(dim, dim) for dim in shape], np.float32) for shape in case.shapes]
+    inputs = [random.standard_normal([case.sizes.get(dim, dim) for dim in shape], np.float32) for shape in case.shapes]
+    if case.has_holes:
+        inputs[0][:, inputs[0].shape[1] // 2 :] = 0
+    return inputs
 
 
 def expected(case):
@@ -74,7 +79,7 @@ def with_kernels(case):
     return function
 
 
-def statements(case, given):
+def statements(case, given, unit):
     """C for one case. The arrays that it reads are appended to `given`."""
     function, names = with_kernels(case), {}
 
@@ -94,31 +99,34 @@ def statements(case, given):
         elif op.name == select.KERNEL:
             call = op.attrs["call"]
             yield declare(op.result)
-            scratch = call.scratch_floats
+            scratch = evaluate(call.scratch_floats, case.sizes)
             yield f"thread = kiln_pool_enter(pool, buffer(threads * {4 * scratch}, 0), {scratch});"
-            yield call.render("&thread", [names[x] for x in op.operands], [names[op.result]], size)
+            yield call.render("&thread", [names[x] for x in op.operands], [names[op.result]], size, unit.map)
     (result,) = function.results
     yield f"answer({names[result]}, {4 * evaluate(math.prod(result.type.shape), case.sizes)});"
 
 
 @pytest.fixture(scope="module")
 def program():
-    given = []
-    bodies = ("\n".join(statements(case, given)) for case in CASES.values())
+    given, unit = [], Unit()
+    bodies = ("\n".join(statements(case, given, unit)) for case in CASES.values())
     functions = [
         f"void case_{i}(kiln_pool *pool, int threads) {{\nkiln_thread thread;\n{body}\n}}"
         for i, body in enumerate(bodies)
     ]
     calls = "".join(f"case_{i}(pool, threads);\n" for i in range(len(CASES)))
-    source = "\n".join([PRELUDE, *functions, f"static void run_cases(kiln_pool *pool, int threads) {{\n{calls}}}"])
+    source = "\n".join(
+        [PRELUDE, str(unit), *functions, f"static void run_cases(kiln_pool *pool, int threads) {{\n{calls}}}"]
+    )
     return source, b"".join(given), {name: expected(case) for name, case in CASES.items()}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case_becomes_its_kernels_and_nothing_else(name):
     ops = [op for op in with_kernels(CASES[name]).body if op.results and op.name != "core.constant"]
-    found = [op.attrs["call"].function if op.name == select.KERNEL else op.name for op in ops]
-    assert found == [f"kiln_{kernel}" for kernel in CASES[name].kernels.split()]
+    assert [op.name for op in ops if op.name != select.KERNEL] == []
+    found = [name.removeprefix("kiln_") for op in ops for name in op.attrs["call"].functions]
+    assert CASES[name].kernels in (None, " ".join(found))
 
 
 @pytest.mark.parametrize(

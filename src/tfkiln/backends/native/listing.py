@@ -18,7 +18,7 @@ def describe(op: Op, name_of: _Namer) -> list[str]:
     """The lines that stand for the attributes of a nest or of a kernel call. Other ops have none."""
     if op.name == select.KERNEL:
         operands, results = ([name_of(value) for value in values] for values in (op.operands, op.results))
-        return [op.attrs["call"].render("thread", operands, results, str)]
+        return [op.attrs["call"].render("thread", operands, results, str, str)]
     if op.name in (TEXT_CALL, CHECKED_TEXT_CALL):
         arguments = (_text_argument(argument, op, name_of) for argument in op.attrs["arguments"])
         return [f"{op.attrs['function']}({', '.join([name_of(op.operands[0]), *arguments])});"]

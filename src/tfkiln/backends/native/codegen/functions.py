@@ -11,7 +11,7 @@ from tfkiln.backends.native.codegen.steps import STEPS, fail, shown_sizes, write
 from tfkiln.backends.native.codegen.text import comment
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.schedule.nest_ops import chain_of
-from tfkiln.backends.native.select import KERNEL
+from tfkiln.backends.native.select import KERNEL, scratch_floats
 from tfkiln.backends.native.text.steps import TEXT_STEPS
 from tfkiln.ir import Block, Function, Op, Role, Value
 from tfkiln.ir.dependencies import symbol_sources, symbols_used, values_used
@@ -30,15 +30,13 @@ def write_function(unit: Unit, name: str, function: Function, memory: MemoryPlan
     """Add a `kiln_routine` to `unit`. `labels` name its arguments in messages."""
     scope = Scope(unit, memory)
     unit.slot_count = max(unit.slot_count, memory.slot_count)
-    scratch = max(map(_scratch_floats, function.walk()))
-    unit.scratch_floats = max(unit.scratch_floats, scratch)
     with scope.sizes.scope(
         f"KILN_API kiln_status {name}(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *outputs)"
     ):
         scope.lines.add(*_AT_HAND, "kiln_thread thread[1];")
         scope.lines.add(*(f"void *result{index} = NULL;" for index in memory.direct_results))
         _take_inputs(scope, function.arguments, labels)
-        scope.lines.add(f"KILN_TRY(kiln_begin(context, {scratch}, thread));")
+        scope.lines.add(f"KILN_TRY(kiln_begin(context, {scope.size(scratch_floats(function))}, thread));")
         if memory.packed_bytes:
             scope.lines.add(f"KILN_TRY(kiln_reserve(context, {FIRST_SLOT}, {memory.packed_bytes}, 0));")
         _write_block(scope, function.body)
@@ -48,11 +46,6 @@ def write_function(unit: Unit, name: str, function: Function, memory: MemoryPlan
                 scope.lines.add(f"outputs[{at}].shape[{axis}] = {scope.size(dim)};")
         scope.lines.add("return KILN_OK;")
     unit.functions.append(str(scope.lines))
-
-
-def _scratch_floats(op: Op) -> int:
-    """What each thread needs."""
-    return int(op.attrs["call"].scratch_floats if op.name == KERNEL else op.attrs.get("scratch_floats", 0))
 
 
 def _take_inputs(scope: Scope, arguments: Sequence[Value], labels: Sequence[str]) -> None:
@@ -88,7 +81,8 @@ def _write_block(scope: Scope, block: Block) -> None:
 def _work_of(op: Op) -> str:
     """What an op does, if that can take any time."""
     if op.name == KERNEL:
-        return str(op.attrs["call"].function).removeprefix("kiln_")
+        first, *named = (name.removeprefix("kiln_") for name in op.attrs["call"].functions)
+        return f"{first}({' '.join(named)})" if named else str(first)
     if op.name in TEXT_STEPS:
         return str(op.attrs.get("function", "")).removeprefix("kiln_")
     if op.name == vocabulary.NEST and chain_of(op).stages[0].extents:

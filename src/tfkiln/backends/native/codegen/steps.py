@@ -120,7 +120,7 @@ def _kernel(scope: Scope, op: Op) -> None:
     for result in op.results:
         scope.make_room(result)
     operands, results = ([scope.address(value) for value in values] for values in (op.operands, op.results))
-    _unless_empty(scope, op.results[0].type.shape, call.render("thread", operands, results, scope.size))
+    _unless_empty(scope, op.results[0].type.shape, call.render("thread", operands, results, scope.size, unit.map))
 
 
 def _call_with_layer(scope: Scope, op: Op, function: str, layer: str, **fields: str) -> None:

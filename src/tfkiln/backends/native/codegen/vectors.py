@@ -28,7 +28,7 @@ _FUNCTIONS = {
     F64: {kind: f"{name}_64" for kind, name in _OF_FLOATS.items()},
     F32: {
         **_OF_FLOATS,
-        **{name: f"v{name}" for name in ("erf", "erfc", "gelu", "gelu_tanh", "pow", "hypot")},
+        **{name: f"v{name}" for name in ("erf", "erfc", "gelu", "gelu_tanh", "swish", "pow", "hypot")},
         "quick_exp": "vexp_quick",
         "rem": "vfmod",
     },

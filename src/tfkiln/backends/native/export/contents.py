@@ -11,6 +11,7 @@ from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.export.blockers import needed_initializer
 from tfkiln.backends.native.export.interface import Entry, describe, identifiers
+from tfkiln.backends.native.select import scratch_floats
 from tfkiln.backends.native.stages import lower
 from tfkiln.backends.native.text.lowering import has_heap, lower_text
 from tfkiln.errors import BlockedError, Blocker, Error, did_you_mean
@@ -119,11 +120,12 @@ class _StaticMemory:
     def add(self, bounds: Bounds, function: Function, memory: MemoryPlan, written: list[Variable]) -> None:
         sizes = {value: stored_bytes(value) for value in memory.buffers}
         self._boundable |= bounds.names
-        self._blockers += bounds.blockers(symbols_of(sizes.values()))
+        self._blockers += bounds.blockers(symbols_of([*sizes.values(), scratch_floats(function)]))
         if has_heap(function):
             self._add_heap(memory.slot_count)
         if self._blockers:
             return
+        self._largest[0] = max(self._largest.get(0, 0), 4 * bounds.largest(scratch_floats(function)))
         for value, size in sizes.items():
             slot, start = memory.buffers[value].slot, memory.buffers[value].offset or 0
             self._largest[slot] = max(self._largest.get(slot, 0), start + bounds.largest(size))
@@ -149,4 +151,4 @@ class _StaticMemory:
         while uneven := [(a, b) for a, b in self._exchanged if largest[a] != largest[b]]:
             for a, b in uneven:  # Either may end up with the other's memory.
                 largest[a] = largest[b] = max(largest[a], largest[b])
-        return [4 * unit.scratch_floats, *largest[1:]]
+        return largest

@@ -177,12 +177,9 @@ static void attend_to_block(const kiln_attention_layer *layer, const one_head *h
         .rows = keys->count,
         .depth = layer->key_size,
         .columns = KILN_PANEL,
-        .a = keys->k,
-        .a_row = keys->k_row,
-        .a_step = 1,
+        .a = kiln_plain_rows(keys->k, keys->k_row),
         .b = panel->q,
-        .c = scores,
-        .c_row = KILN_PANEL,
+        .c = {scores, KILN_PANEL},
     });
     vfloat peak[KILN_PANEL_VECTORS];
     adjust_scores(layer, head, panel, keys, scores, peak);
@@ -191,13 +188,10 @@ static void attend_to_block(const kiln_attention_layer *layer, const one_head *h
         .rows = layer->value_size,
         .depth = keys->count,
         .columns = KILN_PANEL,
-        .a = values,
-        .a_row = KEY_BLOCK,
-        .a_step = 1,
+        .a = kiln_plain_rows(values, KEY_BLOCK),
         .b = scores,
-        .addend = panel->sums,
-        .c = panel->sums,
-        .c_row = KILN_PANEL,
+        .addend = {panel->sums, KILN_PANEL},
+        .c = {panel->sums, KILN_PANEL},
     });
 }
 

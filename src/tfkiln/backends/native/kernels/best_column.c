@@ -52,8 +52,16 @@ KILN_API void kiln_best_column(const kiln_thread *thread, const kiln_best_column
         const ptrdiff_t rows = kiln_least(layer->block_rows, layer->rows - first);
         for (ptrdiff_t i = 0; i < rows; i++)
             kiln_copy(x + i * depth, layer->x + (first + i) * layer->x_row, depth);
-        const kiln_dense_layer estimation = {
-            .rows = rows, .block_rows = rows, .x = x, .groups = 1, .weights = layer->rounded, .y = estimates};
+        const kiln_layer estimation = {
+            .rows = {0, rows},
+            .x = {x, depth},
+            .y = {estimates, columns},
+            .weights = layer->rounded,
+            .multiply = kiln_multiply_block,
+            .block_rows = kiln_round_up(rows, KILN_TILE_ROWS),
+            .groups = 1,
+            .x_step = 1,
+        };
         kiln_dense(thread, &estimation);
         for (ptrdiff_t i = 0; i < rows; i++)
             layer->y[first + i] = settle_best_column(layer, x + i * depth, estimates + i * columns);

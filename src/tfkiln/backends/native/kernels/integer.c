@@ -2,6 +2,7 @@
  */
 #include "integer.h"
 
+#include "patches.h"
 #include "tiles.h"
 
 /* x86 multiplies unsigned bytes by signed ones, and Arm signed by signed. */
@@ -95,7 +96,8 @@ KILN_INLINE void multiply_integer_tiles(const bool pairs, const int height, cons
     uintptr_t upcoming = kiln_first_prefetch(p, first, prefetch_step);
     for (ptrdiff_t row = first; row < end; row += height) {
         const float *a[KILN_TILE_ROWS], *b = p->b;
-        kiln_enter_rows(height, width, p, row, a);
+        kiln_prefetch_ends(height, width, p, row);
+        kiln_enter_rows(height, p, row, a);
         vint sums[KILN_TILE_ROWS][KILN_TILE_VECTORS];
         KILN_UNROLL
         for (int i = 0; i < height * width; i++)
@@ -122,8 +124,8 @@ KILN_INLINE void multiply_integer_tiles(const bool pairs, const int height, cons
 KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
 #undef DEFINE_TILES
 
-#define LIST_BYTE_TILES(height) {whole_byte_tiles_##height, half_byte_tiles_##height},
-#define LIST_PAIR_TILES(height) {whole_pair_tiles_##height, half_pair_tiles_##height},
+#define LIST_BYTE_TILES(height) {half_byte_tiles_##height, whole_byte_tiles_##height},
+#define LIST_PAIR_TILES(height) {half_pair_tiles_##height, whole_pair_tiles_##height},
 static kiln_tile_loops byte_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_BYTE_TILES)};
 static kiln_tile_loops pair_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_PAIR_TILES)};
 #undef LIST_BYTE_TILES
@@ -131,19 +133,22 @@ static kiln_tile_loops pair_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_PAIR_TILES)
 
 /* The rows of `a` are consecutive, and hold levels that are `offset` above their values. */
 static void multiply_integer_panels(kiln_tile_loops loops, const kiln_block_product *p, int offset) {
-    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel += kiln_panels_in_tile(p, panel)) {
-        kiln_panel_product product = kiln_product_in_panels(p, panel);
+    const ptrdiff_t columns = kiln_block_columns(p);
+    for (ptrdiff_t column = 0; column < columns; column += KILN_TILE_COLUMNS) {
+        kiln_panel_product product =
+            kiln_product_in_columns(p, column, kiln_least(KILN_TILE_COLUMNS, columns - column));
         column_terms terms;
-        for (int j = 0; j < kiln_panels_in_tile(p, panel) * KILN_PANEL_VECTORS; j++) {
+        for (int j = 0; j < kiln_groups_of(product.columns, KILN_PANEL) * KILN_PANEL_VECTORS; j++) {
             const float *head = product.b + kiln_vector_in_panels(j, product.b_panel);
             terms.start[j] = (vint)vload(head + KILN_PANEL) * -offset;
             terms.scale[j] = vload(head);
             terms.bias[j] = product.bias ? vload(product.bias + j * KILN_LANES) : vsplat(0);
         }
-        product.depth = p->a_row;
+        product.depth = p->a.row;
         product.b += 2 * KILN_PANEL;
         product.bias = (const float *)&terms;
         kiln_multiply_panel_with(loops, &product);
+        kiln_map_columns(p, column, product.columns);
     }
 }
 
@@ -190,11 +195,9 @@ KILN_API void kiln_round(const kiln_thread *thread, const kiln_round_layer *laye
 }
 
 static void gather_rounded_rows(const kiln_integer_layer *layer, kiln_range rows, float *quads) {
-    kiln_dense_layer in_quads = layer->dense;
-    in_quads.weights.depth /= 4;
-    kiln_dense_rows(&in_quads, 0, rows, quads);
+    kiln_copy_patches(&layer->dense, 0, rows, quads);
     const uint32_t flip = (uint8_t)(layer->rounding.zero_point ^ INPUT_OFFSET) * 0x01010101u;
-    for (ptrdiff_t i = 0; flip && i < (rows.end - rows.begin) * in_quads.weights.depth; i += KILN_LANES)
+    for (ptrdiff_t i = 0; flip && i < (rows.end - rows.begin) * (layer->dense.weights.depth / 4); i += KILN_LANES)
         vstore(quads + i, (vfloat)((vbits)vload(quads + i) ^ flip));
 }
 
@@ -203,22 +206,26 @@ static void round_rows(const kiln_integer_layer *layer, kiln_range rows, float *
     float *room = quads + layer->dense.block_rows * quads_per_row;
     for (ptrdiff_t first = rows.begin; first < rows.end; first += ROWS_AT_ONCE) {
         const kiln_range some = {first, kiln_least(first + ROWS_AT_ONCE, rows.end)};
-        const float *x = kiln_dense_rows(&layer->dense, 0, some, room + KILN_PANEL);
-        for (ptrdiff_t row = some.begin; row < some.end; row++, x += layer->dense.weights.depth, quads += quads_per_row)
+        kiln_matrix rows_of_x = {room + KILN_PANEL, layer->dense.weights.depth};
+        if (layer->dense.window)
+            kiln_copy_patches(&layer->dense, 0, some, rows_of_x.values);
+        else
+            rows_of_x = (kiln_matrix){kiln_element(layer->dense.x, first, 0), layer->dense.x.row};
+        const float *x = rows_of_x.values;
+        for (ptrdiff_t row = some.begin; row < some.end; row++, x += rows_of_x.row, quads += quads_per_row)
             round_floats(layer->rounding, x, layer->dense.weights.depth, INPUT_OFFSET, (char *)quads);
     }
 }
 
-static void multiply_integer_block(const kiln_dense_layer *dense, ptrdiff_t group, kiln_range rows,
-                                   kiln_block_product *p, float *scratch) {
+static void multiply_integer_block(const kiln_layer *dense, ptrdiff_t group, kiln_range rows, kiln_block_product *p,
+                                   float *scratch) {
     (void)group;
     const kiln_integer_layer *layer = (const kiln_integer_layer *)dense;
-    p->a = scratch;
-    p->a_row = kiln_groups_of(p->weights->depth, 4);
+    p->a = kiln_plain_rows(scratch, kiln_groups_of(p->weights->depth, 4));
     if (layer->is_rounded)
         gather_rounded_rows(layer, rows, scratch);
     else
-        round_rows(layer, rows, scratch, p->a_row);
+        round_rows(layer, rows, scratch, p->a.row);
     multiply_integer_panels(byte_tile_loops, p, layer->rounding.zero_point + INPUT_OFFSET);
 }
 

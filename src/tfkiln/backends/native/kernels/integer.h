@@ -27,9 +27,9 @@ KILN_API void kiln_round(const kiln_thread *thread, const kiln_round_layer *laye
  * each four rows, those four int8 values of each column in turn. The first two of the four must add up to no more than
  * 128 in size, and so must the last two: x86 adds pairs of products in 16 bits.
  *
- * Scratch: block_rows * (depth / 4, rounded up) + 16 floats, and with a window or a gate, 7 * depth + 16 more. */
+ * Scratch: block_rows * (depth / 4, rounded up) + 16 floats, and with a window, 7 * depth + 16 more. */
 typedef struct {
-    kiln_dense_layer dense;
+    kiln_layer dense;
     kiln_rounding rounding;
     bool is_rounded;
 } kiln_integer_layer;

@@ -1,34 +1,6 @@
 #include "panel.h"
 
 #include "tiles.h"
-#include "vector_math.h"
-
-KILN_INLINE vfloat vhard_swish(vfloat x) { return x * vclamp(x + 3.0f, 0, 6) * (1.0f / 6); }
-
-KILN_API void kiln_activate_panel(const kiln_activation *activation, float *x, ptrdiff_t rows, ptrdiff_t stride) {
-    const kiln_activation f = *activation;
-#define MAP(expression)                                                                                                \
-    for (; rows > 0; rows--, x += stride) {                                                                            \
-        KILN_UNROLL                                                                                                    \
-        for (int i = 0; i < KILN_PANEL; i += KILN_LANES) {                                                             \
-            const vfloat v = vload(x + i);                                                                             \
-            vstore(x + i, expression);                                                                                 \
-        }                                                                                                              \
-    }                                                                                                                  \
-    return
-    switch (f.function) {
-    case KILN_IDENTITY: return;
-    case KILN_CLAMP: MAP(vclamp(v, f.low, f.high));
-    case KILN_LEAKY_RELU: MAP(vselect(v > 0.0f, v, v * f.slope));
-    case KILN_HARD_SWISH: MAP(vhard_swish(v));
-    case KILN_SIGMOID: MAP(vsigmoid(v));
-    case KILN_TANH: MAP(vtanh(v));
-    case KILN_SWISH: MAP(vswish(v));
-    case KILN_GELU: MAP(vgelu(v));
-    case KILN_GELU_TANH: MAP(vgelu_tanh(v));
-    }
-#undef MAP
-}
 
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 
@@ -67,7 +39,7 @@ KILN_INLINE void take_steps(const int steps, const int height, const int width, 
                             const float *b, ptrdiff_t b_panel) {
     KILN_UNROLL
     for (int k = 0; k < steps; k++) {
-        vfloat row[KILN_TILE_VECTORS];
+        vfloat row[KILN_TILE_VECTORS + 1];
         KILN_UNROLL
         for (int j = 0; j < width; j++)
             row[j] = vin_register(vload(b + k * KILN_PANEL + kiln_vector_in_panels(j, b_panel)));
@@ -83,72 +55,105 @@ KILN_INLINE void take_steps(const int steps, const int height, const int width, 
 
 KILN_INLINE void multiply_tiles(const int height, const int width, const kiln_panel_product *p, ptrdiff_t first,
                                 ptrdiff_t end, ptrdiff_t prefetch_step) {
-    const float *b_end = p->b + p->depth * KILN_PANEL;
-    const float *unrolled_end = p->a_step == 1 ? b_end - p->depth % KILN_UNROLLED_STEPS * KILN_PANEL : p->b;
+    /* Short tiles are rare, and not worth the time that unrolling them takes the C compiler. */
+    const bool unrolls = 2 * height > KILN_TILE_ROWS;
+    const float *const b_end = p->b + p->depth * KILN_PANEL;
+    const ptrdiff_t piece = p->a.table ? p->a.piece : p->depth;
+    const ptrdiff_t unrolled = unrolls && p->a.step == 1 ? piece - piece % KILN_UNROLLED_STEPS : 0;
     const ptrdiff_t part = kiln_prefetched_part(p), b_panel = p->b_panel;
     uintptr_t upcoming = kiln_first_prefetch(p, first, prefetch_step);
     for (ptrdiff_t row = first; row < end; row += height) {
         const float *a[KILN_TILE_ROWS], *b = p->b;
-        kiln_enter_rows(height, width, p, row, a);
+        const kiln_piece *pieces = p->a.table ? p->a.table + row : NULL;
+        kiln_prefetch_ends(height, width, p, row);
         kiln_tile sums;
         kiln_start_tile(height, width, sums, p->bias);
-        for (; b < unrolled_end; b += KILN_UNROLLED_STEPS * KILN_PANEL) {
-            upcoming = kiln_prefetch_pass(upcoming, part, prefetch_step);
-            take_steps(KILN_UNROLLED_STEPS, height, width, sums, a, b, b_panel);
-            kiln_advance_rows(height, a, KILN_UNROLLED_STEPS);
-        }
-        for (; b < b_end; b += KILN_PANEL) {
-            take_steps(1, height, width, sums, a, b, b_panel);
-            kiln_advance_rows(height, a, p->a_step);
+        while (b < b_end) {
+            if (pieces) {
+                KILN_UNROLL
+                for (int i = 0; i < height; i++)
+                    a[i] = pieces[i];
+                pieces += p->a.table_row;
+            } else {
+                kiln_enter_rows(height, p, row, a);
+            }
+            const float *const unrolled_end = b + unrolled * KILN_PANEL, *const piece_end = b + piece * KILN_PANEL;
+            for (; unrolls && b < unrolled_end; b += KILN_UNROLLED_STEPS * KILN_PANEL) {
+                if (prefetch_step) upcoming = kiln_prefetch_pass(upcoming, part, prefetch_step);
+                take_steps(KILN_UNROLLED_STEPS, height, width, sums, a, b, b_panel);
+                kiln_advance_rows(height, a, KILN_UNROLLED_STEPS);
+            }
+            for (const ptrdiff_t step = p->a.step; b < piece_end; b += KILN_PANEL) {
+                take_steps(1, height, width, sums, a, b, b_panel);
+                kiln_advance_rows(height, a, step);
+            }
         }
         kiln_leave_rows(height, width, p, row, sums);
     }
 }
 
-#define DEFINE_TILES(height) KILN_DEFINE_TILE_LOOPS(float, height, multiply_tiles, height)
+#define DEFINE_TILES(height)                                                                                           \
+    KILN_DEFINE_TILE_LOOPS(float, height, multiply_tiles, height)                                                      \
+    static void wide_float_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,                 \
+                                          ptrdiff_t step) {                                                            \
+        if (height <= KILN_WIDE_TILE_ROWS) multiply_tiles(height, KILN_TILE_VECTORS + 1, p, first, end, step);         \
+    }
 KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
 #undef DEFINE_TILES
 
-#define LIST_TILES(height) {whole_float_tiles_##height, half_float_tiles_##height},
+#define LIST_TILES(height) {half_float_tiles_##height, whole_float_tiles_##height, wide_float_tiles_##height},
 static kiln_tile_loops float_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_TILES)};
 #undef LIST_TILES
 
+enum { HALF_TILE_COLUMNS = KILN_TILE_COLUMNS / 2 };
+
 /* Tiles differ in height by at most 1, since a short last tile would leave the multipliers waiting on each other. */
 static void multiply_whole_vectors(kiln_tile_loops loops, const kiln_panel_product *p) {
-    const bool half = p->columns <= KILN_HALF_TILE_VECTORS * KILN_LANES;
-    const ptrdiff_t tiles = kiln_groups_of(p->rows, KILN_TILE_ROWS), height = p->rows / tiles;
-    const ptrdiff_t in_taller = p->rows % tiles * (height + 1);
+    const int form = (p->columns - 1) / HALF_TILE_COLUMNS;
+    const unsigned rows = p->rows, tiles = form == 2 ? (rows + 3) / 4 : (rows + KILN_TILE_ROWS - 1) / KILN_TILE_ROWS;
+    const ptrdiff_t height = rows / tiles, in_taller = rows % tiles * (height + 1);
     const ptrdiff_t passes = tiles * (p->depth / KILN_UNROLLED_STEPS);
     const ptrdiff_t step = p->upcoming_bytes && passes ? kiln_groups_of(kiln_prefetched_part(p), passes) : 0;
-    if (in_taller) loops[height][half](p, 0, in_taller, step);
-    loops[height - 1][half](p, in_taller, p->rows, step);
-    for (int panel = 0; p->activation.function > KILN_CLAMP && panel * KILN_PANEL < p->columns; panel++)
-        kiln_activate_panel(&p->activation, p->c + panel * p->c_panel, p->rows, p->c_row);
+    if (in_taller) loops[height][form](p, 0, in_taller, step);
+    loops[height - 1][form](p, in_taller, rows, step);
 }
 
-/* A panel that c has no room for is computed in a buffer. */
+/* A tile that c has no room for is computed in a buffer. */
 static void multiply_ragged(kiln_tile_loops loops, const kiln_panel_product *p) {
-    enum { BUFFER_ROWS = 4 * KILN_TILE_ROWS };
-    _Alignas(KILN_CACHE_LINE) float buffer[BUFFER_ROWS][KILN_PANEL] = {{0}};
+    enum { BUFFER_ROWS = 8 * KILN_TILE_ROWS, BUFFER_COLUMNS = 2 * KILN_PANEL };
+    _Alignas(KILN_CACHE_LINE) float buffer[BUFFER_ROWS][BUFFER_COLUMNS];
+    const ptrdiff_t columns = p->columns, width = kiln_round_up(columns, HALF_TILE_COLUMNS);
     kiln_panel_product part = *p;
-    part.c = buffer[0];
-    part.c_row = KILN_PANEL;
-    part.addend = p->addend ? buffer[0] : NULL;
+    part.c = (kiln_matrix){buffer[0], BUFFER_COLUMNS};
+    if (p->addend.values) part.addend = part.c;
     for (ptrdiff_t first = 0; first < p->rows; first += BUFFER_ROWS) {
         part.rows = kiln_least(BUFFER_ROWS, p->rows - first);
-        part.a = p->a + first * p->a_row;
-        for (ptrdiff_t i = 0; p->addend && i < part.rows; i++)
-            kiln_copy(buffer[i], p->addend + (first + i) * p->c_row, p->columns);
+        if (p->a.table)
+            part.a.table = p->a.table + first;
+        else
+            part.a.values = p->a.values + first * p->a.row;
+        for (ptrdiff_t j = 0; p->addend.values && j < width; j += KILN_LANES) {
+            const float *from = p->addend.values + first * p->addend.row + j;
+            for (ptrdiff_t i = 0; i < part.rows; i++, from += p->addend.row)
+                vstore(buffer[i] + j, vload_first(from, columns - j, 0));
+        }
         multiply_whole_vectors(loops, &part);
-        for (ptrdiff_t i = 0; i < part.rows; i++)
-            kiln_copy(p->c + (first + i) * p->c_row, buffer[i], p->columns);
+        /* Column by column, so that each loop copies pieces of one size. */
+        ptrdiff_t j = 0;
+        KILN_UNROLL
+        for (int piece = KILN_LANES; piece > 0; piece /= 2) {
+            for (; j + piece <= columns; j += piece) {
+                float *to = p->c.values + first * p->c.row + j;
+                for (ptrdiff_t i = 0, stride = p->c.row; i < part.rows; i++, to += stride)
+                    memcpy(to, buffer[i] + j, piece * sizeof(float));
+            }
+        }
     }
 }
 
 KILN_API void kiln_multiply_panel_with(kiln_tile_loops loops, const kiln_panel_product *p) {
     if (p->rows == 0) return;
-    const bool exactly_half = p->columns == KILN_HALF_TILE_VECTORS * KILN_LANES && p->activation.function <= KILN_CLAMP;
-    if (p->columns >= KILN_PANEL || exactly_half)
+    if (p->columns % HALF_TILE_COLUMNS == 0)
         multiply_whole_vectors(loops, p);
     else
         multiply_ragged(loops, p);

@@ -6,12 +6,18 @@
 #ifndef KILN_PANEL_H
 #define KILN_PANEL_H
 
+#include "map.h"
 #include "vector.h"
 
 enum { KILN_PANEL = 16, KILN_PANEL_VECTORS = KILN_PANEL / KILN_LANES };
 
 /* A tile is at least two vectors wide, or each multiplication would wait for a load of its own. */
 enum { KILN_TILE_PANELS = KILN_PANEL_VECTORS > 1 ? 1 : 2, KILN_TILE_VECTORS = KILN_TILE_PANELS * KILN_PANEL_VECTORS };
+
+enum { KILN_TILE_COLUMNS = KILN_TILE_PANELS * KILN_PANEL };
+
+/* With 8 lanes, a last half panel joins the panel before it, in tiles of three vectors and so many rows. */
+#define KILN_WIDE_TILE_ROWS (KILN_LANES == 8 ? 4 : 0)
 
 #if KILN_LANES == 16
 #define KILN_TILE_ROWS 10
@@ -24,44 +30,41 @@ enum { KILN_TILE_PANELS = KILN_PANEL_VECTORS > 1 ? 1 : 2, KILN_TILE_VECTORS = KI
 #define KILN_EACH_TILE_HEIGHT(X) X(1) X(2) X(3)
 #endif
 
-typedef enum {
-    KILN_IDENTITY,
-    KILN_CLAMP,
-    KILN_LEAKY_RELU,
-    KILN_HARD_SWISH,
-    KILN_SIGMOID,
-    KILN_TANH,
-    KILN_SWISH,
-    KILN_GELU,
-    KILN_GELU_TANH,
-} kiln_function;
-
 typedef struct {
-    kiln_function function;
-    float low, high; /* Of KILN_CLAMP. */
-    float slope;     /* Of KILN_LEAKY_RELU, below zero. */
-} kiln_activation;
+    bool applies;
+    float low, high;
+} kiln_clamp;
 
-/* c = activation(a b + bias + addend). Distances are in floats. */
+typedef const float *kiln_piece __attribute__((may_alias));
+
+/* The left operand of a product. Element [i][k] is at values + i * row + k * step. Or if there is a table, each row
+ * comes in pieces of `piece` consecutive floats, and piece n of row i is at table[n * table_row + i]. */
 typedef struct {
-    ptrdiff_t rows, depth, columns; /* The columns are some of one panel's, or all of KILN_TILE_PANELS panels'. */
-    const float *a;
-    ptrdiff_t a_row, a_step; /* a[i][k] is at i * a_row + k * a_step. */
-    const float *b;          /* [depth][16] */
-    ptrdiff_t b_panel;       /* From one panel of b to the next. */
-    const float *bias;       /* 16 floats for each panel. Or NULL. */
-    const float *addend;     /* Laid out like c, and may be c. Or NULL. */
-    float *c;
-    ptrdiff_t c_row, c_panel; /* With an addend, the panels of c are side by side. */
-    kiln_activation activation;
+    const float *values;
+    ptrdiff_t row, step;
+    const kiln_piece *table;
+    ptrdiff_t table_row, piece;
+} kiln_left;
+
+KILN_INLINE kiln_left kiln_plain_rows(const float *values, ptrdiff_t row) {
+    return (kiln_left){.values = values, .row = row, .step = 1};
+}
+
+/* c = clamp(bias + a b + addend). Distances are in floats. */
+typedef struct {
+    ptrdiff_t rows, depth, columns; /* The columns are at most those of the widest tile. */
+    kiln_left a;
+    const float *b;     /* [depth][16] */
+    ptrdiff_t b_panel;  /* From one panel of b to the next. */
+    const float *bias;  /* 16 floats for each panel. Or NULL. */
+    kiln_matrix addend; /* It may be c, and its values may be NULL. */
+    kiln_matrix c;
+    kiln_clamp clamp;
     const void *upcoming; /* Memory to bring into the cache meanwhile, a little with each step. */
     ptrdiff_t upcoming_bytes;
 } kiln_panel_product;
 
 KILN_API void kiln_multiply_panel(const kiln_panel_product *product);
-
-/* Applies an activation in place, to rows that are a panel wide and `stride` apart. */
-KILN_API void kiln_activate_panel(const kiln_activation *activation, float *x, ptrdiff_t rows, ptrdiff_t stride);
 
 /* Copies `count` floats without a call, which matters for runs as short as a pixel's channels. */
 KILN_INLINE void kiln_copy(float *restrict to, const float *restrict from, ptrdiff_t count) {

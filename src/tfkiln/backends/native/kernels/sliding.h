@@ -1,27 +1,16 @@
-/* Windows that treat each channel apart: pools, and depthwise convolutions of any shape. */
+/* Windows that treat each channel apart: pools and depthwise convolutions. They take no addend and need no scratch. */
 #ifndef KILN_SLIDING_H
 #define KILN_SLIDING_H
 
-#include "threads.h"
-#include "weights.h"
-#include "window.h"
+#include "layer.h"
 
-typedef enum {
-    KILN_MAX_POOL,
-    KILN_MAX_POOL_OVER_ZEROS, /* Padding counts as zeros. The other pools leave it out. */
-    KILN_AVERAGE_POOL,
-    KILN_DEPTHWISE,
-} kiln_sliding_kind;
+/* The weights are not in panels: they are a row of `weights.block` floats for each tap, and the bias is one more. With
+ * fewer than 16 channels, a row holds the channels 16 times over. */
+KILN_API void kiln_depthwise(const kiln_thread *thread, const kiln_layer *layer);
 
-typedef struct {
-    kiln_sliding_kind kind;
-    const float *x;
-    const kiln_window *window;
-    kiln_weights
-        weights; /* Of KILN_DEPTHWISE: floats, with a bias, a row for each tap and a column for each channel. */
-    float *y;
-} kiln_sliding_layer;
-
-KILN_API void kiln_slide(const kiln_thread *thread, const kiln_sliding_layer *layer);
+/* Padding takes no part in these two, and counts as zeros in the third. */
+KILN_API void kiln_average_pool(const kiln_thread *thread, const kiln_layer *layer);
+KILN_API void kiln_max_pool(const kiln_thread *thread, const kiln_layer *layer);
+KILN_API void kiln_max_pool_over_zeros(const kiln_thread *thread, const kiln_layer *layer);
 
 #endif

@@ -5,7 +5,7 @@
 #include "panel.h"
 
 /* Sums that stay in registers: `height` rows of `width` vectors, both of them constants wherever these are inlined. */
-typedef vfloat kiln_tile[KILN_TILE_ROWS + 1][KILN_TILE_VECTORS];
+typedef vfloat kiln_tile[KILN_TILE_ROWS][KILN_TILE_VECTORS + 1];
 
 /* Where a tile's vector `j` is in a row of panels that are `spacing` apart. */
 KILN_INLINE ptrdiff_t kiln_vector_in_panels(int j, ptrdiff_t spacing) {
@@ -31,41 +31,27 @@ KILN_INLINE void kiln_start_tile(const int height, const int width, kiln_tile su
     }
 }
 
-/* Adds the addend, clamps if that is the activation, and stores. Other activations need more registers than are left.
- */
-KILN_INLINE void kiln_finish_tile(const int height, const int width, kiln_tile sums, const float *addend,
-                                  const kiln_activation *activation, float *to, ptrdiff_t stride, ptrdiff_t to_panel) {
-    if (addend) {
-        KILN_UNROLL
-        for (int i = 0; i < height; i++, addend += stride) {
-            KILN_PIN(addend);
-            KILN_UNROLL
-            for (int j = 0; j < width; j++)
-                sums[i][j] += vload(addend + j * KILN_LANES);
-        }
-    }
-    if (activation->function == KILN_CLAMP) {
-        KILN_UNROLL
-        for (int i = 0; i < height * width; i++)
-            sums[i / width][i % width] = vclamp(sums[i / width][i % width], activation->low, activation->high);
-    }
+KILN_INLINE void kiln_clamp_tile(const int height, const int width, kiln_tile sums, const kiln_clamp *clamp) {
+    if (!clamp->applies) return;
+    const vfloat low = vsplat(clamp->low);
     KILN_UNROLL
-    for (int i = 0; i < height; i++, to += stride) {
-        KILN_PIN(to);
-        KILN_UNROLL
-        for (int j = 0; j < width; j++)
-            vstore(to + kiln_vector_in_panels(j, to_panel), sums[i][j]);
-    }
+    for (int i = 0; i < height * width; i++)
+        sums[i / width][i % width] = vat_least(sums[i / width][i % width], low);
+    if (clamp->high == __builtin_inff()) return;
+    const vfloat high = vsplat(clamp->high);
+    KILN_UNROLL
+    for (int i = 0; i < height * width; i++)
+        sums[i / width][i % width] = vat_most(sums[i / width][i % width], high);
 }
 
 /* Rows [first, end) of a product, in tiles of one height. `upcoming` is prefetched in steps of so many bytes. */
 typedef void kiln_tile_loop(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end, ptrdiff_t prefetch_step);
 
-/* Two loops for each height: for tiles of the whole width, and of half of it. */
-typedef kiln_tile_loop *const kiln_tile_loops[KILN_TILE_ROWS][2];
+/* Loops for each height: for tiles of half the usual width, of all of it, and where they exist, of three halves. */
+typedef kiln_tile_loop *const kiln_tile_loops[KILN_TILE_ROWS][3];
 enum { KILN_HALF_TILE_VECTORS = KILN_TILE_VECTORS / 2 };
 
-/* Defines such a pair from an inline function, whose first arguments are given and whose next is the width. */
+/* Defines the first two from an inline function, whose first arguments are given and whose next is the width. */
 #define KILN_DEFINE_TILE_LOOPS(kind, height, function, ...)                                                            \
     static void whole_##kind##_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,             \
                                               ptrdiff_t step) {                                                        \
@@ -109,19 +95,23 @@ KILN_INLINE uintptr_t kiln_prefetch_pass(uintptr_t upcoming, ptrdiff_t part, ptr
     return upcoming + step;
 }
 
-/* Points `a` at the rows of A for the tile that begins at `row`, and asks for what the tile beside it will end with. */
-KILN_INLINE void kiln_enter_rows(const int height, const int width, const kiln_panel_product *p, ptrdiff_t row,
-                                 const float *a[]) {
+/* Asks for the lines that the tile beside this one will end with. */
+KILN_INLINE void kiln_prefetch_ends(const int height, const int width, const kiln_panel_product *p, ptrdiff_t row) {
     const int panels = kiln_groups_of(width, KILN_PANEL_VECTORS);
     KILN_UNROLL
     for (int j = 0; j < panels; j++) {
-        const ptrdiff_t beside = row * p->c_row + (panels + j) * KILN_PANEL;
-        if (p->addend) kiln_prefetch_tile(height, p->addend + beside, p->c_row);
-        if (p->c_row > panels * KILN_PANEL) kiln_prefetch_tile(height, p->c + beside, p->c_row);
+        const ptrdiff_t beside = (panels + j) * KILN_PANEL;
+        if (p->addend.values)
+            kiln_prefetch_tile(height, p->addend.values + row * p->addend.row + beside, p->addend.row);
+        if (p->c.row > panels * KILN_PANEL) kiln_prefetch_tile(height, p->c.values + row * p->c.row + beside, p->c.row);
     }
+}
+
+/* Points `a` at the rows of an A without pieces, for the tile that begins at `row`. */
+KILN_INLINE void kiln_enter_rows(const int height, const kiln_panel_product *p, ptrdiff_t row, const float *a[]) {
     KILN_UNROLL
     for (int i = 0; i < height; i++) {
-        a[i] = i ? a[i - 1] + p->a_row : p->a + row * p->a_row;
+        a[i] = i ? a[i - 1] + p->a.row : p->a.values + row * p->a.row;
         KILN_PIN(a[i]);
     }
 }
@@ -136,8 +126,27 @@ KILN_INLINE void kiln_advance_rows(const int height, const float *a[], ptrdiff_t
 
 KILN_INLINE void kiln_leave_rows(const int height, const int width, const kiln_panel_product *p, ptrdiff_t row,
                                  kiln_tile sums) {
-    const float *addend = p->addend ? p->addend + row * p->c_row : NULL;
-    kiln_finish_tile(height, width, sums, addend, &p->activation, p->c + row * p->c_row, p->c_row, p->c_panel);
+    if (p->addend.values) {
+        const ptrdiff_t stride = p->addend.row;
+        const float *addend = p->addend.values + row * stride;
+        KILN_UNROLL
+        for (int i = 0; i < height; i++, addend += stride) {
+            KILN_PIN(addend);
+            KILN_UNROLL
+            for (int j = 0; j < width; j++)
+                sums[i][j] += vload(addend + j * KILN_LANES);
+        }
+    }
+    kiln_clamp_tile(height, width, sums, &p->clamp);
+    const ptrdiff_t stride = p->c.row;
+    float *to = p->c.values + row * stride;
+    KILN_UNROLL
+    for (int i = 0; i < height; i++, to += stride) {
+        KILN_PIN(to);
+        KILN_UNROLL
+        for (int j = 0; j < width; j++)
+            vstore(to + j * KILN_LANES, sums[i][j]);
+    }
 }
 
 #endif

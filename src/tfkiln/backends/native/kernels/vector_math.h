@@ -126,7 +126,14 @@ KILN_INLINE vfloat vgelu_tanh(vfloat x) {
     return x * vsigmoid(x * vpolynomial(x * x, 0.044715f * 1.59576912f, 1.59576912f));
 }
 
-/* x sigmoid(x) within 3e-7 |x|. */
-KILN_INLINE vfloat vswish(vfloat x) { return x / (1.0f + vexp_quick(vat_most(-x, vsplat(89.0f)))); }
+/* x sigmoid(x) within 3e-7 |x|. That bound leaves room for a rough reduction: e^-x = 2^n 2^rest. */
+KILN_INLINE vfloat vswish(vfloat x) {
+    const float rounder = 0x1.8p23f + 127;
+    const vfloat bounded = vclamp(x, -88.5f, 87.0f), to_power_of_two = vsplat(-1.44269504f);
+    const vfloat rounded = vfma(bounded, to_power_of_two, vsplat(rounder));
+    const vfloat rest = vfma(bounded, to_power_of_two, rounder - rounded);
+    const vfloat near_one = vpolynomial(rest, 1.3300264e-3f, 9.6697088e-3f, 5.5505598e-2f, 2.4022281e-1f, 6.9314718e-1f, 1.0f);
+    return x / vfma(near_one, vpower_of_two((vbits)rounded), vsplat(1));
+}
 
 #endif

@@ -67,10 +67,10 @@ KILN_INLINE void add_group(kiln_format format, const int rows, vfloat sums[], co
 KILN_INLINE void stream_panels(kiln_format format, const int rows, const kiln_block_product *p, panel_streams *s) {
     const int streams = kiln_streams_for(rows), vectors = streams * KILN_PANEL_VECTORS;
     const int groups_at_once = rows == 1 ? KILN_CACHE_LINE / bytes_per_group(format) : 1;
-    const ptrdiff_t a_row = p->a_row;
+    const ptrdiff_t a_row = p->a.row;
     const char *const panels[] = {s->panels[0], s->panels[1], s->panels[2], s->panels[3]};
     ptrdiff_t offset = 0;
-    for (const float *a = p->a, *end = a + p->weights->depth; a < end;) {
+    for (const float *a = p->a.values, *end = a + p->weights->depth; a < end;) {
         vfloat sums[KILN_STREAMED_ROWS * KILN_MOST_STREAMS * KILN_PANEL_VECTORS];
         KILN_UNROLL
         for (int i = 0; i < rows * vectors; i++)
@@ -84,8 +84,12 @@ KILN_INLINE void stream_panels(kiln_format format, const int rows, const kiln_bl
             for (int i = 0; i < streams; i++)
                 if (format != KILN_FLOAT32 || rows > 1) __builtin_prefetch(panels[i] + offset + 12 * KILN_CACHE_LINE);
             KILN_UNROLL
-            for (int i = 0; i < groups_at_once; i++, a += rows_per_group(format), offset += bytes_per_group(format))
-                add_group(format, rows, sums, panels, offset, a, a_row);
+            for (int i = 0; i < 4; i++) /* GCC would pass the pragma on to the loop around one that runs once. */
+                if (i < groups_at_once)
+                    add_group(format, rows, sums, panels, offset + i * bytes_per_group(format),
+                              a + i * rows_per_group(format), a_row);
+            a += groups_at_once * rows_per_group(format);
+            offset += groups_at_once * bytes_per_group(format);
         }
         for (; groups_at_once > 1 && a < block_end; a += rows_per_group(format), offset += bytes_per_group(format))
             add_group(format, rows, sums, panels, offset, a, a_row);
@@ -100,11 +104,16 @@ KILN_INLINE void stream_panels(kiln_format format, const int rows, const kiln_bl
 
 /* Calls an inline function with the format as a constant, which gives each format a loop of its own. */
 #define WITH_FORMAT(format, function, ...)                                                                             \
-    if (KILN_USES(KILN_FLOAT16) && format == KILN_FLOAT16) function(KILN_FLOAT16, __VA_ARGS__);                        \
-    else if (KILN_USES(KILN_BFLOAT16) && format == KILN_BFLOAT16) function(KILN_BFLOAT16, __VA_ARGS__);                \
-    else if (KILN_USES(KILN_INT8) && format == KILN_INT8) function(KILN_INT8, __VA_ARGS__);                            \
-    else if (KILN_USES(KILN_INT4) && format == KILN_INT4) function(KILN_INT4, __VA_ARGS__);                            \
-    else function(KILN_FLOAT32, __VA_ARGS__);
+    if (KILN_USES(KILN_FLOAT16) && format == KILN_FLOAT16)                                                             \
+        function(KILN_FLOAT16, __VA_ARGS__);                                                                           \
+    else if (KILN_USES(KILN_BFLOAT16) && format == KILN_BFLOAT16)                                                      \
+        function(KILN_BFLOAT16, __VA_ARGS__);                                                                          \
+    else if (KILN_USES(KILN_INT8) && format == KILN_INT8)                                                              \
+        function(KILN_INT8, __VA_ARGS__);                                                                              \
+    else if (KILN_USES(KILN_INT4) && format == KILN_INT4)                                                              \
+        function(KILN_INT4, __VA_ARGS__);                                                                              \
+    else                                                                                                               \
+        function(KILN_FLOAT32, __VA_ARGS__);
 
 /* The product in a few panels that are `spacing` apart. */
 KILN_INLINE void multiply_few_rows(const int rows, const kiln_block_product *p, ptrdiff_t first, ptrdiff_t spacing) {
@@ -120,26 +129,25 @@ KILN_INLINE void multiply_few_rows(const int rows, const kiln_block_product *p, 
             const bool spare = first + stream * spacing >= p->panels.end;
             const ptrdiff_t panel = spare ? first : first + stream * spacing;
             s.panels[stream] = kiln_panel_at(w, panel);
-            places[i] = row * p->c_row + (panel - p->panels.begin) * KILN_PANEL;
+            places[i] = (panel - p->panels.begin) * KILN_PANEL;
             columns[i] = spare ? 0 : kiln_columns_in(w->columns, panel);
             for (int lane = 0; lane < KILN_PANEL; lane += KILN_LANES)
                 vstore(s.totals + i * KILN_PANEL + lane,
                        w->bias ? vload(w->bias + panel * KILN_PANEL + lane) : vsplat(0));
-            if (p->addend) __builtin_prefetch(p->addend + places[i]);
-            __builtin_prefetch(p->c + places[i], 1);
+            if (p->addend.values) __builtin_prefetch(p->addend.values + row * p->addend.row + places[i]);
+            __builtin_prefetch(p->c.values + row * p->c.row + places[i], 1);
         }
     }
     WITH_FORMAT(w->format, stream_panels, rows, p, &s)
-    for (int i = 0; p->addend && i < rows * streams; i++) {
-        float *totals = s.totals + i * KILN_PANEL;
-        for (int lane = 0; lane < columns[i]; lane += KILN_LANES)
-            vstore(totals + lane,
-                   vload(totals + lane) + vload_first(p->addend + places[i] + lane, columns[i] - lane, 0));
+    for (int i = 0; i < rows * streams; i++) {
+        for (int lane = 0, row = i / streams; lane < columns[i]; lane += KILN_LANES) {
+            const ptrdiff_t column = places[i] + lane, count = columns[i] - lane;
+            vfloat sum = vload(s.totals + i * KILN_PANEL + lane);
+            if (p->addend.values) sum += vload_first(p->addend.values + row * p->addend.row + column, count, 0);
+            if (p->clamp.applies) sum = vclamp(sum, p->clamp.low, p->clamp.high);
+            vstore_first(p->c.values + row * p->c.row + column, sum, count);
+        }
     }
-    kiln_activate_panel(&w->activation, s.totals, rows * streams, KILN_PANEL);
-    for (int i = 0; i < rows * streams; i++)
-        for (int lane = 0; lane < columns[i]; lane += KILN_LANES)
-            vstore_first(p->c + places[i] + lane, vload(s.totals + i * KILN_PANEL + lane), columns[i] - lane);
 }
 
 /* Each stream has a run of panels to itself, so that it reads on without a jump. */
@@ -147,24 +155,36 @@ KILN_INLINE void stream_block(const int rows, const kiln_block_product *p) {
     const ptrdiff_t spacing = kiln_groups_of(p->panels.end - p->panels.begin, kiln_streams_for(rows));
     for (ptrdiff_t first = p->panels.begin; first < p->panels.begin + spacing; first++)
         multiply_few_rows(rows, p, first, spacing);
+    kiln_map_columns(p, 0, kiln_block_columns(p));
 }
 
 KILN_API void kiln_multiply_block(const kiln_block_product *p) {
     const kiln_weights *w = p->weights;
-    switch (p->rows) {
+    switch (p->a.table || p->a.step != 1 ? 0 : p->rows) {
     case 1: stream_block(1, p); return;
     case 2: stream_block(2, p); return;
     case KILN_STREAMED_ROWS: stream_block(KILN_STREAMED_ROWS, p); return;
     }
-    for (ptrdiff_t panel = p->panels.begin; panel < p->panels.end; panel += kiln_panels_in_tile(p, panel)) {
-        kiln_panel_product product = kiln_product_in_panels(p, panel);
+    /* The map follows a few tiles behind, while its input is still near. */
+    enum { MAPPED_COLUMNS = 64 };
+    const ptrdiff_t columns = kiln_block_columns(p);
+    const ptrdiff_t widest = KILN_WIDE_TILE_ROWS ? KILN_TILE_COLUMNS * 3 / 2 : KILN_TILE_COLUMNS;
+    for (ptrdiff_t column = 0, mapped = 0; column < columns;) {
+        const ptrdiff_t count = columns - column <= widest ? columns - column : KILN_TILE_COLUMNS;
+        kiln_panel_product product = kiln_product_in_columns(p, column, count);
         if (w->format != KILN_FLOAT32) {
-            product.b = p->unpacked;
+            const char *packed = (const char *)product.b;
+            product.b = p->room;
             product.b_panel = w->depth * KILN_PANEL;
-            for (int i = 0; i < kiln_panels_in_tile(p, panel); i++)
-                WITH_FORMAT(w->format, unpack_panel, w, kiln_panel_at(w, panel + i), p->unpacked + i * product.b_panel)
+            for (int i = 0; i * KILN_PANEL < count; i++)
+                WITH_FORMAT(w->format, unpack_panel, w, packed + i * w->panel_bytes, p->room + i * product.b_panel)
         }
         kiln_multiply_panel(&product);
+        column += count;
+        if (column == columns || (column - mapped >= MAPPED_COLUMNS && columns - column > KILN_TILE_COLUMNS)) {
+            kiln_map_columns(p, mapped, column - mapped);
+            mapped = column;
+        }
     }
 }
 

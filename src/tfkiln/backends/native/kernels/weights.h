@@ -1,4 +1,4 @@
-/* Constant matrices, packed in panels when the model is compiled, and products with them on one thread. */
+/* The right operands of products, which are usually packed in panels, and products with them on one thread. */
 #ifndef KILN_WEIGHTS_H
 #define KILN_WEIGHTS_H
 
@@ -14,29 +14,33 @@ typedef struct {
     const void *panels;
     ptrdiff_t depth, columns;
     kiln_format format;
-    ptrdiff_t block;       /* Rows that share their scales, a divisor of the depth. The depth, for floats. */
-    ptrdiff_t panel_bytes; /* From one panel to the next. */
-    const float *bias;     /* Padded to whole panels. Or NULL. */
-    kiln_activation activation;
+    ptrdiff_t block;                 /* Rows that share their scales, a divisor of the depth. The depth, for floats. */
+    ptrdiff_t panel_bytes;           /* From one panel to the next. */
+    const float *bias;               /* Padded to whole panels. Or NULL. */
+    ptrdiff_t row_step, column_step; /* Of a matrix that is not packed. */
 } kiln_weights;
 
 /* In columns, on any target, since scratch is sized before the target is known. */
 enum { KILN_WIDEST_TILE = 2 * KILN_PANEL };
 
-/* c = activation(a weights + bias + addend), in some of the panels. `c` and `addend` point to the first of those. */
+/* c = map(clamp(bias + a weights + addend)), in some of the panels. `c` and `addend` point to the first of those. */
 typedef struct {
     const kiln_weights *weights;
     kiln_range panels;
     ptrdiff_t rows;
-    const float *a;
-    ptrdiff_t a_row;
-    const float *addend; /* Laid out like c. Or NULL. */
-    float *c;
-    ptrdiff_t c_row;
-    float *unpacked;      /* Room for KILN_WIDEST_TILE columns of floats, unless the weights are floats. */
-    const void *upcoming; /* The panel that will be wanted after these. Or NULL. */
+    kiln_left a;
+    kiln_matrix addend; /* Its values may be NULL. */
+    kiln_matrix c;
+    kiln_clamp clamp;
+    const kiln_map *map;               /* Or NULL. */
+    ptrdiff_t first_row, first_column; /* Where c is in the map's result. */
+    float *room;                       /* For the multiplier's own use. */
+    const void *upcoming;              /* The panel that will be wanted after these. Or NULL. */
 } kiln_block_product;
 
+typedef void kiln_block_multiplier(const kiln_block_product *product);
+
+/* For weights in panels. Room: KILN_WIDEST_TILE columns of floats, unless the weights are floats. */
 KILN_API void kiln_multiply_block(const kiln_block_product *product);
 
 /* With so few rows that reading the weights takes longer than multiplying, several panels are read side by side. */
@@ -57,34 +61,37 @@ KILN_INLINE ptrdiff_t kiln_columns_in(ptrdiff_t columns, ptrdiff_t panel) {
     return kiln_least(KILN_PANEL, columns - panel * KILN_PANEL);
 }
 
-/* How many of a block's panels, from `panel` on, one tile spans. */
-KILN_INLINE int kiln_panels_in_tile(const kiln_block_product *p, ptrdiff_t panel) {
-    const ptrdiff_t end = panel + KILN_TILE_PANELS;
-    return end <= p->panels.end && end * KILN_PANEL <= p->weights->columns ? KILN_TILE_PANELS : 1;
+KILN_INLINE ptrdiff_t kiln_block_columns(const kiln_block_product *p) {
+    return kiln_least(p->panels.end * KILN_PANEL, p->weights->columns) - p->panels.begin * KILN_PANEL;
 }
 
-/* Those panels' part of the block's product. */
-KILN_INLINE kiln_panel_product kiln_product_in_panels(const kiln_block_product *p, ptrdiff_t panel) {
+/* The part of a block's product that is one tile wide, and begins `column` columns into the block. */
+KILN_INLINE kiln_panel_product kiln_product_in_columns(const kiln_block_product *p, ptrdiff_t column, ptrdiff_t count) {
     const kiln_weights *w = p->weights;
-    const ptrdiff_t column = (panel - p->panels.begin) * KILN_PANEL, count = kiln_panels_in_tile(p, panel);
+    const ptrdiff_t panel = p->panels.begin + column / KILN_PANEL, panels = kiln_groups_of(count, KILN_PANEL);
+    const bool is_last = panel + panels == p->panels.end;
+    const bool stays_cached = kiln_panel_count(w) * w->panel_bytes <= 16 << 10;
     return (kiln_panel_product){
         .rows = p->rows,
         .depth = w->depth,
-        .columns = count * kiln_columns_in(w->columns, panel),
+        .columns = count,
         .a = p->a,
-        .a_row = p->a_row,
-        .a_step = 1,
         .b = kiln_panel_at(w, panel),
         .b_panel = w->panel_bytes / sizeof(float),
         .bias = w->bias ? w->bias + panel * KILN_PANEL : NULL,
-        .addend = p->addend ? p->addend + column : NULL,
-        .c = p->c + column,
-        .c_row = p->c_row,
-        .c_panel = KILN_PANEL,
-        .activation = w->activation,
-        .upcoming = panel + count == p->panels.end && p->upcoming ? p->upcoming : kiln_panel_at(w, panel + count),
-        .upcoming_bytes = count * w->panel_bytes,
+        .addend = {p->addend.values ? p->addend.values + column : NULL, p->addend.row},
+        .c = {p->c.values + column, p->c.row},
+        .clamp = p->clamp,
+        .upcoming = is_last && p->upcoming ? p->upcoming : kiln_panel_at(w, panel + panels),
+        .upcoming_bytes = stays_cached ? 0 : panels * w->panel_bytes,
     };
+}
+
+/* Applies a block's map to some of its columns. */
+KILN_INLINE void kiln_map_columns(const kiln_block_product *p, ptrdiff_t column, ptrdiff_t count) {
+    if (!p->map) return;
+    const kiln_range columns = {p->first_column + column, p->first_column + column + count};
+    kiln_apply(p->map, (kiln_range){p->first_row, p->first_row + p->rows}, columns, p->c.values + column, p->c.row);
 }
 
 #endif

@@ -1,45 +1,56 @@
-/* 3 x 3 convolution with stride 1 by Winograd's minimal filtering, F(2 x 2, 3 x 3) or F(4 x 4, 3 x 3).
+/* Convolutions by Winograd's minimal filtering, along one axis or two.
  *
- * The output is cut into square tiles. Each is computed from a patch of (tile + 2)^2 pixels with one multiplication for
- * each of those, which is 2.25 or 4 times fewer than a direct convolution takes.
+ * Along an axis, F(m, r) computes a tile of m outputs of a filter with r taps from a patch of m + r - 1 inputs, with
+ * one multiplication for each of those. F(4 x 4, 3 x 3) thus multiplies four times less than a direct convolution does.
+ *
+ * Any window is a sum of such filters, called sheets here: one for each tap of the axes that are not transformed, for
+ * each phase of a stride, and for each part of a long filter. Sheets count as further input channels. With a dilation,
+ * the outputs of a tile are that far apart.
  *
  * Every pixel of a patch leaves its rounding error in every output of the tile. So a patch whose parts differ much in
- * size, or that holds a NaN or an infinity, is convolved directly: see `is_even`.
+ * size, or that holds a NaN or an infinity, is convolved directly. So is the whole of a call with too few tiles.
  */
 #ifndef KILN_WINOGRAD_H
 #define KILN_WINOGRAD_H
 
 #include "integer.h"
 
-/* There are at least 16 input channels.
- *
- * Scratch: (tile + 2)^2 * (block_tiles * (channels + 16 * block_panels) + 48) floats. */
+typedef enum {
+    KILN_F2_5,
+    KILN_F3_4,
+    KILN_F4_3,
+    KILN_F5_2,
+    KILN_F2X2_3X3,
+    KILN_F3X3_2X2,
+    KILN_F2X2_5X5,
+    KILN_F3X3_4X4,
+    KILN_F4X4_3X3,
+    KILN_F5X5_2X2,
+    /* x is rounded to 8 bits. Its transform and that of int8 weights then fit 16 bits, and their products are exact. */
+    KILN_F2X2_3X3_IN_INTEGERS,
+    KILN_F4X4_3X3_IN_INTEGERS,
+} kiln_winograd_form;
+
+/* An axis that is not transformed has a tile of 1, and a sheet for each tap. */
 typedef struct {
-    int tile;                            /* 2 or 4. */
-    ptrdiff_t block_tiles, block_panels; /* At most 48 tiles. */
-    const float *x;
-    const kiln_window *window;
-    kiln_weights weights;         /* Transformed: a matrix of floats for each place in the patch, one after another. */
-    const float *direct;          /* The same weights, packed as for kiln_dense. NULL for a layer in integers. */
-    const float *channel_weights; /* For each input channel, how much its square counts. */
-    const float *addend;          /* Laid out like y. Or NULL. */
-    float *y;
-    kiln_rounding rounding; /* All zero for a layer in floats. */
+    int tile, taps, sheets;
+} kiln_winograd_axis;
+
+/* There is one group, of at least 16 input channels, and no axis that is transformed has both a stride and a dilation.
+ *
+ * Scratch: places * (block_tiles * (transformed.depth + 16 * block_panels) + 48) + channels + 16 floats, or what the
+ * direct way needs if that is more. */
+typedef struct {
+    kiln_layer direct; /* The whole layer. In integers, it has no weights but its bias. */
+    kiln_winograd_form form;
+    kiln_winograd_axis height, width;
+    ptrdiff_t block_tiles, block_panels; /* At most 48 and 4. */
+    kiln_weights transformed;            /* A matrix for each place in the patch, one after another. */
+    kiln_block_multiplier *multiply;     /* kiln_multiply_block, or in integers kiln_multiply_pairs. */
+    const float *channel_weights;        /* For each input channel, how much its square counts in the outputs. */
+    kiln_rounding rounding;              /* All zero for a layer in floats. */
 } kiln_winograd_layer;
 
-typedef void kiln_block_multiplier(const kiln_block_product *product);
-
-KILN_API void kiln_winograd_with(const kiln_thread *thread, const kiln_winograd_layer *layer,
-                                 kiln_block_multiplier *multiply);
-
-KILN_INLINE void kiln_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer) {
-    kiln_winograd_with(thread, layer, kiln_multiply_block);
-}
-
-/* x is rounded to 8 bits. Its transform and that of int8 weights then fit 16 bits, and their products are exact.
- * The channels are even in number, and the weights are packed for kiln_multiply_pairs. */
-KILN_INLINE void kiln_integer_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer) {
-    kiln_winograd_with(thread, layer, kiln_multiply_pairs);
-}
+KILN_API void kiln_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer);
 
 #endif

@@ -1,11 +1,10 @@
-"""Products of two computed tensors: on their own, or as the two halves of attention."""
+"""Attention: two products of computed tensors, with a softmax between them."""
 
 from dataclasses import dataclass, field
 
 from tfkiln import core
 from tfkiln.analysis import regrouping
 from tfkiln.backends.native.select.calls import Field, Struct, struct
-from tfkiln.backends.native.select.epilogues import scalar_of
 from tfkiln.backends.native.select.plan import Plan
 from tfkiln.backends.native.select.views import View, view_of
 from tfkiln.core import Tensor
@@ -13,31 +12,6 @@ from tfkiln.ir import Dim, Op, Shape, Value
 from tfkiln.ir.dims import product
 
 _MOST_STEPS = 6
-
-
-def select_matmul(plan: Plan, op: Op) -> None:
-    *stack, rows, columns = op.result.type.shape
-    depth = op.operands[0].type.shape[-1 - op.attrs["transpose_x"]]
-    batch = product(stack)
-    if len(op.operands[1].type.shape) == 2 and not op.attrs["transpose_x"]:
-        batch, rows = 1, batch * rows
-    a = _describe_stack(op.operands[0], (batch, rows, depth), op.attrs["transpose_x"])
-    shared = len(op.operands[1].type.shape) == 2
-    b = _describe_stack(op.operands[1], (1 if shared else batch, depth, columns), op.attrs["transpose_y"])
-    layer = struct("kiln_matmul_layer", batch=batch, rows=rows, depth=depth, columns=columns, a=a, b=b, y=op.result)
-    plan.call("kiln_matmul", layer, op.result, [op])
-
-
-def _describe_stack(value: Value, shape: Shape, transposed: bool) -> Struct:
-    """`kiln_stack`. `shape` is after the transposition."""
-    order = slice(None, None, -1 if transposed else 1)
-    stored = (shape[0], *shape[1:][order])
-    view = view_of(value)
-    strides = view.strides(stored)
-    if strides is None:
-        view, strides = View.whole(value), (stored[1] * stored[2] * (stored[0] != 1), stored[2], 1)
-    row, column = (1 if size == 1 else stride for size, stride in zip(shape[1:], strides[1:][order], strict=True))
-    return struct(values=view.start, matrix=strides[0], row=row, column=column)
 
 
 @dataclass(frozen=True)
@@ -89,7 +63,7 @@ def select_attention(plan: Plan, softmax: Op) -> None:
     steps, scale = scores.steps, 1.0
     if steps and steps[0].multiplies and isinstance(steps[0].by, float):
         steps, scale = steps[1:], steps[0].by
-    fields: dict[str, Field] = {}
+    fields: dict[str, Field | None] = {}
     for at, step in enumerate(steps):
         fields[f"steps[{at}].multiplies"] = int(step.multiplies)
         if isinstance(step.by, float):
@@ -180,7 +154,8 @@ def _step_back(scores: _Scores, op: Op, inner: Value) -> bool:
         return not scores.transposed or shape[-2:] == inner.type.shape[-2:]
     left, right = op.operands
     other = right if left is inner else left
-    number, multiplies = scalar_of(other), op.kind in ("mul", "div")
+    number = float(other.constant.item()) if other.constant is not None and other.constant.size == 1 else None
+    multiplies = op.kind in ("mul", "div")
     if len(scores.steps) == _MOST_STEPS or (number is None and (scores.transposed or op.kind == "div")):
         return False
     if number is None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tfkiln.backends.native.select import packing
+from tfkiln.backends.native.select import packing, products
 from tfkiln.backends.native.select.calls import Pointer, struct
 from tfkiln.backends.native.select.layers import Layer
 from tfkiln.backends.native.select.plan import Plan
@@ -17,13 +17,11 @@ _CHUNK = 256  # Columns rounded at a time, which keeps NumPy's temporaries in th
 
 def select_best_column(plan: Plan, layer: Layer) -> bool:
     """If `layer` is used only for the position of the largest element in some of its rows, compute just that."""
-    plain = not (layer.window or layer.gate or layer.epilogue.addend or layer.epilogue.activation)
-    if (
-        not plain
-        or layer.matrix.bits < 32
-        or layer.matrix.values.size < _FEWEST_WEIGHTS
-        or layer.columns < _FEWEST_COLUMNS
-    ):
+    epilogue, matrix, x = layer.epilogue, layer.matrix, layer.x
+    if layer.window or epilogue.addend or epilogue.clamp or epilogue.map or not matrix or not x or matrix.bits < 32:
+        return False
+    depth, width = matrix.values.shape
+    if depth * width < _FEWEST_WEIGHTS or width < _FEWEST_COLUMNS:
         return False
     ops = _path_to_argmax(plan, layer)
     if not ops:
@@ -35,7 +33,7 @@ def select_best_column(plan: Plan, layer: Layer) -> bool:
         return False
     if view.start.offset % columns != 0 or strides[0] % columns != 0:
         return False
-    exact = plan.once(np.ascontiguousarray, layer.weights.values.T)
+    exact = plan.once(np.ascontiguousarray, matrix.values.T)
     rounded, doubt = plan.once(_round, exact)
     if not np.isfinite(doubt).all():
         return False
@@ -43,14 +41,14 @@ def select_best_column(plan: Plan, layer: Layer) -> bool:
         "kiln_best_column_layer",
         rows=product(outer),
         block_rows=_BLOCK_ROWS,
-        x=Pointer(layer.x, view.start.offset // columns * layer.depth),
-        x_row=strides[0] // columns * layer.depth,
-        rounded=layer.describe_weights(plan, rounded),
+        x=Pointer(x.start.value, x.start.offset + view.start.offset // columns * x.row),
+        x_row=strides[0] // columns * x.row,
+        rounded=products.describe_packed(plan, layer, rounded),
         doubt=plan.constant(doubt),
         exact=plan.constant(exact),
         y=ops[-1].result,
     )
-    scratch = packing.WIDEST_TILE * layer.depth + _BLOCK_ROWS * (layer.depth + layer.columns)
+    scratch = packing.WIDEST_TILE * depth + _BLOCK_ROWS * (depth + width)
     plan.call("kiln_best_column", described, ops[-1].result, [*layer.ops, *ops], scratch)
     return True
 

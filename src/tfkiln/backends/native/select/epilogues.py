@@ -1,116 +1,113 @@
-"""What a product's kernel can do to its results while they are still in registers."""
+"""Finds the elementwise ops after a layer and before it, which are done while its values are in the cache."""
 
-import math
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from tfkiln.analysis import regrouping
+from tfkiln.backends.native.select import maps
 from tfkiln.backends.native.select.calls import Struct, struct
-from tfkiln.backends.native.select.matrices import Matrix
+from tfkiln.backends.native.select.maps import Map, Operand
 from tfkiln.backends.native.select.plan import Plan
-from tfkiln.ir import Array, Op, Value
-from tfkiln.ir.dims import product
+from tfkiln.ir import Array, Dim, Op, Value
+from tfkiln.ir.dtypes import F32
 
-_FUNCTIONS = {
-    "core.logistic": "KILN_SIGMOID",
-    "core.tanh": "KILN_TANH",
-    "core.swish": "KILN_SWISH",
-    "core.hard_swish": "KILN_HARD_SWISH",
-}
+_Reads = dict[tuple[Op, Value], Operand]
 
 
 @dataclass
 class Epilogue:
-    """result = activation(product * scale + bias + addend), where `scale` and `bias` have a number for each column."""
+    """result = map(clamp(layer + bias + addend)). All but the map is done in registers."""
 
     result: Value
     ops: list[Op] = field(default_factory=list)
-    scale: Array | None = None
     bias: Array | None = None
-    addend: Value | None = None
-    activation: Struct | None = None
-
-    def take(self, *ops: Op) -> None:
-        self.ops += ops
-        self.result = ops[-1].result
+    addend: Operand | None = None
+    clamp: Struct | None = None
+    map: Map | None = None
 
 
-def follow_epilogue(plan: Plan, start: Value, matrix: Matrix, may_add: bool = True) -> Epilogue:
-    epilogue = Epilogue(start)
-    assert start.op
-    while _take_linear_step(plan, epilogue, start.op.operands[1], matrix, may_add):
-        pass
-    _take_activation(plan, epilogue)
-    # A reshape costs nothing where it is, and a result in its own shape can feed a fused layer.
-    while epilogue.ops and epilogue.ops[-1].name == "core.reshape":
-        epilogue.result = epilogue.ops.pop().operands[0]
+def follow_epilogue(plan: Plan, layer: Op, columns: Dim, may_add: bool = True) -> Epilogue:
+    """A layer without weights has no bias. Unless it `may_add`, it has no addend either."""
+    ops, reads = _ops_after(plan, layer.result, columns)
+    epilogue, x, rest = Epilogue(ops[-1].result if ops else layer.result, ops), layer.result, list(ops)
+    while rest and x.users == {rest[0]: 1} and _take_in_registers(epilogue, layer, rest[0], x, columns, may_add, reads):
+        x = rest.pop(0).result
+    if rest:
+        epilogue.map = Map.of(rest, x, reads)
     return epilogue
 
 
-def other_operand(op: Op | None, name: str, value: Value) -> Value | None:
-    """If `op` is this commutative op on `value` and something that does not widen it, then that something."""
-    if op is None or op.name != name or op.result.type != value.type or op.operands.count(value) != 1:
-        return None
+def _take_in_registers(
+    epilogue: Epilogue, layer: Op, op: Op, x: Value, columns: Dim, may_add: bool, reads: _Reads
+) -> bool:
+    if op.kind == "reshape":
+        return True
+    if op.kind == "clamp" and not epilogue.clamp:
+        epilogue.clamp = struct(applies=1, low=float(op.attrs["low"]), high=float(op.attrs["high"]))
+        return True
+    if op.kind != "add" or epilogue.clamp:
+        return False
     left, right = op.operands
-    return right if left is value else left
+    term = right if left is x else left
+    bias = maps.per_column(term, op.result.type.shape, columns) if len(layer.operands) > 1 else None
+    if bias is not None and epilogue.bias is None and regrouping.may_move_terms(layer.operands[1], op.result, bias):
+        epilogue.bias = bias
+        return True
+    addend = reads.get((op, term))
+    if may_add and addend and addend.is_plain and not epilogue.addend:
+        epilogue.addend = addend
+        return True
+    return False
 
 
-def scalar_of(value: Value | None) -> float | None:
-    array = value.constant if value else None
-    return float(array.item()) if array is not None and array.size == 1 else None
+def _read_others(plan: Plan, op: Op, inside: set[Value], columns: Dim) -> _Reads | None:
+    """How `op` reads its operands that are not `inside`, if a map can."""
+    reads = {}
+    for value in op.operands:
+        if value not in inside and not maps.is_literal(value):
+            operand = maps.operand_of(plan, value, op.result.type.shape, columns)
+            if operand is None:
+                return None
+            reads[op, value] = operand
+    return reads
 
 
-def per_column(value: Value | None, like: Value, columns: int) -> Array | None:
-    """A constant that broadcasts to the same row for every row of `like`, seen as a matrix: that row."""
-    array = value.constant if value else None
-    if array is None:
-        return None
-    shape = like.type.shape
-    for axis in reversed(range(len(shape) + 1)):
-        inner = [dim for dim in shape[axis:] if isinstance(dim, int)]
-        if product(shape[axis:]) == columns and math.prod(array.shape[: max(0, array.ndim - len(inner))]) == 1:
-            return np.broadcast_to(array.reshape(array.shape[max(0, array.ndim - len(inner)) :]), inner).reshape(
-                columns
-            )
-    return None
+def _ops_after(plan: Plan, start: Value, columns: Dim) -> tuple[list[Op], _Reads]:
+    """The longest run of ops, in order, that follow from `start` and leave only one value for others to use."""
+    ops, inside, waiting, reads, longest = list[Op](), {start}, set(start.users), _Reads(), 0
+    while waiting and len(ops) < maps.MOST_OPS:
+        op = min(waiting, key=plan.position)
+        if not plan.is_free(op, start.block) or not (op.name == "core.reshape" or maps.is_mappable(op)):
+            break
+        widens = any(x in inside and x.type.shape != op.result.type.shape for x in op.operands)
+        more = None if widens and op.kind != "reshape" else _read_others(plan, op, inside, columns)
+        if more is None or len({*reads.values(), *more.values()}) > maps.MOST_OPERANDS:
+            break
+        ops.append(op)
+        inside.add(op.result)
+        reads |= more
+        waiting.remove(op)
+        # A reshape costs nothing where it is.
+        if not waiting and op.result.type.dtype == F32 and op.kind != "reshape":
+            longest = len(ops)
+        waiting.update(op.result.users)
+    return ops[:longest], reads
 
 
-def _take_linear_step(plan: Plan, epilogue: Epilogue, weights: Value, matrix: Matrix, may_add: bool) -> bool:
-    x, op, columns = epilogue.result, plan.next_op(epilogue.result), matrix.values.shape[1]
-    if op is None:
-        return False
-    term = other_operand(op, "core.add", x)
-    factors = per_column(other_operand(op, "core.mul", x), x, columns)
-    if (bias := per_column(term, x, columns)) is not None:
-        if not regrouping.may_move_terms(weights, op.result, bias):
-            return False
-        epilogue.bias = bias if epilogue.bias is None else epilogue.bias + bias
-    elif may_add and term and product(term.type.shape) == product(x.type.shape) and not epilogue.addend:
-        epilogue.addend = term
-    elif factors is not None and not epilogue.addend and matrix.scaled(epilogue.scale).can_take(factors, op.result):
-        epilogue.scale = factors if epilogue.scale is None else epilogue.scale * factors
-        epilogue.bias = None if epilogue.bias is None else epilogue.bias * factors
-    elif op.name != "core.reshape":
-        return False
-    epilogue.take(op)
-    return True
-
-
-def _take_activation(plan: Plan, epilogue: Epilogue) -> None:
-    op = plan.next_op(epilogue.result)
-    if op and (activation := _describe_activation(op)):
-        epilogue.activation = activation
-        epilogue.take(op)
-
-
-def _describe_activation(op: Op) -> Struct | None:
-    """The `kiln_activation` that does `op`, if there is one."""
-    match op.name:
-        case "core.clamp":
-            return struct(function="KILN_CLAMP", low=op.attrs["low"], high=op.attrs["high"])
-        case "core.leaky_relu" if math.isfinite(op.attrs["alpha"]):
-            return struct(function="KILN_LEAKY_RELU", slope=op.attrs["alpha"])
-        case "core.gelu":
-            return struct(function="KILN_GELU_TANH" if op.attrs["approximate"] else "KILN_GELU")
-    return struct(function=_FUNCTIONS[op.name]) if op.name in _FUNCTIONS else None
+def follow_prologue(plan: Plan, x: Value, reader: Op, columns: Dim) -> tuple[list[Op], Map] | None:
+    """The elementwise ops that make `x` for `reader` alone."""
+    ops, waiting = list[Op](), [x.op] if x.op else []
+    while waiting and len(ops) < maps.MOST_OPS:
+        op = max(waiting, key=plan.position)
+        waiting = [other for other in waiting if other is not op]
+        if not plan.is_free(op, reader.block) or not maps.is_mappable(op) or op.result.type.shape != x.type.shape:
+            continue
+        if all(user in ops or (user is reader and op.result is x) for user in op.result.users):
+            ops.insert(0, op)
+            waiting += [value.op for value in op.operands if value.op]
+    inside, reads = {op.result for op in ops}, _Reads()
+    for op in ops:
+        more = _read_others(plan, op, inside, columns)
+        if more is None:
+            return None
+        reads |= more
+    return (ops, Map.of(ops, None, reads)) if ops and len(set(reads.values())) <= maps.MOST_OPERANDS else None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from tfkiln import core
-from tfkiln.analysis import regrouping
+from tfkiln.backends.native.select import packing
+from tfkiln.backends.native.select.plan import Plan
 from tfkiln.core.quantized import NarrowWeights
 from tfkiln.ir import Array, Op, Value
 
@@ -43,13 +44,15 @@ class Matrix:
         widened: Array = self.values * np.repeat(self.scales, len(self.values) // len(self.scales), 0)
         return widened
 
-    def can_take(self, factors: Array, result: Value) -> bool:
-        return regrouping.may_fold_scale(self.widened(), factors, result)
+    def pack(self, plan: Plan, groups: int) -> packing.Packed:
+        def by_group(matrix: Array) -> Array:
+            return matrix.reshape(len(matrix), groups, -1).swapaxes(0, 1)
 
-    def scaled(self, factors: Array | None) -> Matrix:
-        if factors is None:
-            return self
-        return Matrix(self.widened() * factors) if self.scales is None else replace(self, scales=self.scales * factors)
+        if self.scales is None:
+            return plan.once(packing.pack_narrowly, by_group(self.values))
+        in_nibbles = self.bits == 4 and len(self.values) // len(self.scales) % 2 == 0
+        pack = packing.pack_int4 if in_nibbles else packing.pack_int8
+        return plan.once(pack, by_group(self.values), by_group(self.scales))
 
 
 def _constant_behind(value: Value) -> Array | None:

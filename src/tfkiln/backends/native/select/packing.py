@@ -27,18 +27,24 @@ def whole_panels(columns: int) -> int:
     return columns + -columns % PANEL
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """NumPy aligns to 16 bytes, which would leave every row of a panel in two cache lines."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = np.zeros(size + _CACHE_LINE, np.uint8)
     return room[-room.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
+def aligned(array: Array) -> Array:
+    copy = aligned_zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def in_panels(matrices: Array) -> Array:
     """(..., depth, columns) -> (..., panels, depth, 16), with zeros past the last column."""
     *stack, depth, columns = matrices.shape
     whole, rest = divmod(columns, PANEL)
-    packed = _aligned_zeros((*stack, whole + bool(rest), depth, PANEL), matrices.dtype)
+    packed = aligned_zeros((*stack, whole + bool(rest), depth, PANEL), matrices.dtype)
     packed[..., :whole, :, :] = matrices[..., : whole * PANEL].reshape(*stack, depth, whole, PANEL).swapaxes(-2, -3)
     if rest:
         packed[..., whole, :, :rest] = matrices[..., whole * PANEL :]
@@ -65,18 +71,18 @@ def pack_narrowly(matrices: Array) -> Packed:
     return pack(halves.view(np.uint16), "KILN_FLOAT16") if fits else pack(matrices)
 
 
-def _headed(heads: Array, rows: Array, blocks: int) -> Array:
+def headed(heads: Array, rows: Array, blocks: int) -> Array:
     """The bytes of each block of each panel, after those of its head."""
     heads = heads.view(np.int8).reshape(math.prod(heads.shape[:-2]), blocks, -1)
     rows = rows.view(np.int8).reshape(len(heads), blocks, -1)
-    panels = _aligned_zeros((len(heads), blocks, heads.shape[2] + rows.shape[2]), np.int8)
+    panels = aligned_zeros((len(heads), blocks, heads.shape[2] + rows.shape[2]), np.int8)
     return np.concatenate([heads, rows], 2, out=panels).reshape(len(heads), -1)
 
 
 def pack_int8(values: Array, scales: Array) -> Packed:
     """`values` is (..., depth, columns), and `scales` has a row for each block of its rows."""
     depth, blocks = values.shape[-2], scales.shape[-2]
-    return Packed(_headed(in_panels(scales), in_panels(values), blocks), "KILN_INT8", depth, depth // blocks)
+    return Packed(headed(in_panels(scales), in_panels(values), blocks), "KILN_INT8", depth, depth // blocks)
 
 
 def pack_int4(values: Array, scales: Array) -> Packed:
@@ -94,53 +100,4 @@ def pack_for_integer_kernel(values: Array, scales: Array) -> Packed:
     depth, columns = values.shape
     heads = np.stack([scales[0].view(np.int32), values.sum(axis=0, dtype=np.int32)])
     quads = np.pad(values, [(0, -depth % 4), (0, 0)]).reshape(-1, 4, columns).swapaxes(1, 2).copy().view(np.int32)
-    return Packed(_headed(in_panels(heads), in_panels(quads[..., 0]), 1), "KILN_INT8", depth, depth)
-
-
-def _filter_transform(*points: float) -> Array:
-    """Rows are the filter's values at the points, over their Lagrange denominators, and then at infinity."""
-    rows = [np.array([1, at, at * at]) / math.prod(at - other for other in points if other != at) for at in points]
-    return np.array([*rows, [0, 0, 1]])
-
-
-# The points are those of `kernels/winograd.c`. Its smaller tile negates the first place.
-_SMALL_TRANSFORM = _filter_transform(0, 1, -1) * [[-1], [1], [1], [1]]
-_FILTER_TRANSFORMS = {2: _SMALL_TRANSFORM, 4: _filter_transform(0, 0.625, -0.625, 1.5, -1.5)}
-_WHOLE_FILTER_TRANSFORMS = {2: _SMALL_TRANSFORM, 4: _filter_transform(0, 1, -1, 2, -2)}
-
-
-def pack_for_winograd(matrix: Array, tile: int) -> Packed:
-    """`matrix` is a 3 x 3 kernel as (9 * channels, outputs). Each transformed weight is rounded once."""
-    channels, transform = len(matrix) // 9, _FILTER_TRANSFORMS[tile]
-    taps = in_panels(matrix.reshape(9, channels, -1)).reshape(3, 3, -1, channels * PANEL)
-    places = _aligned_zeros((tile + 2, tile + 2, *taps.shape[2:]), np.float32)
-    for panel in range(taps.shape[2]):  # A matrix product would round differently with each BLAS.
-        rows = np.einsum("ai,ijw->ajw", transform, taps[:, :, panel].astype(np.float64))
-        places[:, :, panel] = np.einsum("bj,ajw->abw", transform, rows)
-    return Packed(places.reshape(-1, channels * PANEL), "KILN_FLOAT32", channels, channels)
-
-
-def weigh_channels(matrix: Array) -> Array:
-    """How much the square of each input channel of a 3 x 3 kernel counts in the squares of its outputs, at most 1."""
-    taps = matrix.reshape(9, len(matrix) // 9, -1)
-    energies = np.einsum("tco,tco->c", taps, taps, dtype=np.float64)
-    return np.asarray(energies / energies.max(), np.float32)
-
-
-# The most that each row of the input's transform multiplies a size by.
-_INPUT_GAINS = {2: [2, 2, 2, 2], 4: [10, 10, 10, 6, 6, 10]}
-
-
-def pack_for_integer_winograd(values: Array, scales: Array, tile: int) -> Packed | None:
-    """Each place's fraction goes into its scales, which leaves whole numbers. None if a sum could pass 32 bits."""
-    filters, channels = _WHOLE_FILTER_TRANSFORMS[tile], len(values) // 9
-    fractions = np.abs(filters).min(1, where=filters != 0, initial=1)
-    whole = np.rint(filters / fractions[:, None]).astype(np.int16)
-    places = np.einsum("pt,tco->pco", np.kron(whole, whole), values.reshape(9, channels, -1).astype(np.int16))
-    gains = np.kron(_INPUT_GAINS[tile], _INPUT_GAINS[tile])
-    if (255 * gains * np.abs(places).sum(1, dtype=np.int64).max(1)).max() >= 2**31:
-        return None
-    factors = np.outer(np.kron(fractions, fractions), scales[0]).astype(np.float32)
-    heads = np.stack([factors, np.zeros_like(factors)], 1)
-    pairs = places.reshape(len(places), channels // 2, 2, -1).swapaxes(2, 3).copy().view(np.int32)[..., 0]
-    return Packed(_headed(in_panels(heads), in_panels(pairs), 1), "KILN_INT8", channels, channels)
+    return Packed(headed(in_panels(heads), in_panels(quads[..., 0]), 1), "KILN_INT8", depth, depth)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from tfkiln.analysis.loops import is_defined_outside
 from tfkiln.backends.native.select.calls import KERNEL, Field, KernelCall, Pointer, Slot, Struct
 from tfkiln.core import Builder
-from tfkiln.ir import Array, Function, Op, Symbolic, TensorType, Value
+from tfkiln.ir import Array, Block, Dim, Function, Op, Role, Symbolic, TensorType, Value
+from tfkiln.ir.dims import ceil_div
 from tfkiln.ir.dtypes import F32
 
 _LINE_FLOATS = 16
@@ -18,6 +20,7 @@ class Plan:
     def __init__(self, function: Function, is_compact: bool) -> None:
         self.function, self.is_compact = function, is_compact
         self.claimed: set[Op] = set()
+        self._positions = {op: position for position, op in enumerate(function.body.walk())}
         self._replacements: dict[Value, Value] = {}
         self._constants: dict[Hashable, Value] = {}
         self._made: dict[Hashable, tuple[tuple[Array, ...], Any]] = {}
@@ -32,8 +35,27 @@ class Plan:
         user = value.sole_user
         return user if user and user.parent is value.block and user not in self.claimed else None
 
+    def position(self, op: Op) -> int:
+        """Ops that selection itself has added come first."""
+        return self._positions.get(op, -1)
+
+    def is_free(self, op: Op, block: Block) -> bool:
+        return op.parent is block and op in self._positions and op not in self.claimed
+
     def builder(self, before: Op) -> Builder:
         return Builder(self.function, before)
+
+    def place_for(self, value: Value, user: Op) -> Op:
+        """Where to work on `value` for `user`: before the outermost loop around it that does not change `value`."""
+        place = user
+        while (holder := place.block.op) and holder.role is Role.LOOP and is_defined_outside(value, holder):
+            place = holder
+        return place
+
+    def builder_for(self, value: Value, user: Op) -> Builder:
+        b = self.builder(self.place_for(value, user))
+        b.location = user.location
+        return b
 
     def constant(self, array: Array) -> Value:
         """Placed first in the function, so that it serves a decoder both before its loop and inside it."""
@@ -50,7 +72,7 @@ class Plan:
         made: _Made = self._made[key][1]
         return made
 
-    def call(self, function: str, layer: Struct, result: Value, covered: Iterable[Op], scratch_floats: int = 0) -> None:
+    def call(self, function: str, layer: Struct, result: Value, covered: Iterable[Op], scratch_floats: Dim = 0) -> None:
         """Have a kernel compute `result` in place of the `covered` ops, the first of which gives it its location."""
         operands: dict[Value, int] = {}
 
@@ -64,7 +86,7 @@ class Plan:
         layer, covered = layer.map(slot), list(covered)
         leaves = (leaf.offset if isinstance(leaf, Slot) else leaf for leaf in layer.leaves())
         attrs = {
-            "call": KernelCall(function, layer, scratch_floats + -scratch_floats % _LINE_FLOATS),
+            "call": KernelCall(function, layer, ceil_div(scratch_floats, _LINE_FLOATS) * _LINE_FLOATS),
             # Passes that look for the symbols that an op needs cannot see inside the call.
             "sizes": tuple(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Symbolic))),
         }

@@ -9,7 +9,7 @@ from tfkiln.backends.native.select.calls import Pointer
 from tfkiln.ir import Block, Dim, Op, Shape, Value
 from tfkiln.ir.dims import max_dim, min_dim, product
 
-_VIEWS = ("core.reshape", "core.transpose", "core.slice", "core.broadcast")
+VIEWS = ("core.reshape", "core.transpose", "core.slice", "core.broadcast")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def view_of(value: Value, reader: Block | None = None) -> View:
     Rows that were gathered outside the `reader`'s block are left gathered, since a loop reads them on every turn.
     """
     ops = []
-    while (op := value.producer(*_VIEWS)) and not (reader and op.block is not reader and _gathers_rows(op)):
+    while (op := value.producer(*VIEWS)) and not (reader and op.block is not reader and _gathers_rows(op)):
         ops.append(op)
         value = op.operands[0]
     view = View.whole(value)
@@ -79,13 +79,22 @@ def _through(view: View, op: Op) -> View | None:
         return view
     if op.kind == "transpose":
         return view.transposed(before, op.attrs["axes"])
+    if op.kind == "broadcast":
+        return broadcast_view(view, before, after)
     strides = view.strides(before)
     if strides is None:
         return None
-    if op.kind == "slice":
-        offset = view.start.offset + sum(at * stride for at, stride in zip(op.attrs["starts"], strides, strict=True))
-        steps = (stride * step for stride, step in zip(strides, op.attrs["strides"], strict=True))
-        return View.strided(Pointer(view.start.value, offset), after, steps)
+    offset = view.start.offset + sum(at * stride for at, stride in zip(op.attrs["starts"], strides, strict=True))
+    steps = (stride * step for stride, step in zip(strides, op.attrs["strides"], strict=True))
+    return View.strided(Pointer(view.start.value, offset), after, steps)
+
+
+def broadcast_view(view: View, before: Shape, after: Shape) -> View | None:
+    if before == after:
+        return view
+    strides = view.strides(before)
+    if strides is None:
+        return None
     # A size that is spelt differently is either the same or 1, and only the first may move on.
     added = len(after) - len(before)
     pairs = zip(before, after[added:], strides, strict=True)
