@@ -56,7 +56,8 @@ KILN_INLINE void take_steps(const int steps, const int height, const int width, 
 KILN_INLINE void multiply_tiles(const int height, const int width, const kiln_panel_product *p, ptrdiff_t first,
                                 ptrdiff_t end, ptrdiff_t prefetch_step) {
     /* Short tiles are rare, and not worth the time that unrolling them takes the C compiler. */
-    const bool unrolls = 2 * height > KILN_TILE_ROWS;
+    const int tallest = width > KILN_TILE_VECTORS ? KILN_WIDE_TILE_ROWS : KILN_TILE_ROWS;
+    const bool unrolls = height >= tallest - (width == KILN_TILE_VECTORS ? KILN_TILE_ROWS / 4 : 0);
     const float *const b_end = p->b + p->depth * KILN_PANEL;
     const ptrdiff_t piece = p->a.table ? p->a.piece : p->depth;
     const ptrdiff_t unrolled = unrolls && p->a.step == 1 ? piece - piece % KILN_UNROLLED_STEPS : 0;
@@ -96,7 +97,8 @@ KILN_INLINE void multiply_tiles(const int height, const int width, const kiln_pa
     KILN_DEFINE_TILE_LOOPS(float, height, multiply_tiles, height)                                                      \
     static void wide_float_tiles_##height(const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,                 \
                                           ptrdiff_t step) {                                                            \
-        if (height <= KILN_WIDE_TILE_ROWS) multiply_tiles(height, KILN_TILE_VECTORS + 1, p, first, end, step);         \
+        if (height > 2 && height <= KILN_WIDE_TILE_ROWS)                                                               \
+            multiply_tiles(height, KILN_TILE_VECTORS + 1, p, first, end, step);                                        \
     }
 KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
 #undef DEFINE_TILES
@@ -126,8 +128,9 @@ static void multiply_ragged(kiln_tile_loops loops, const kiln_panel_product *p) 
     kiln_panel_product part = *p;
     part.c = (kiln_matrix){buffer[0], BUFFER_COLUMNS};
     if (p->addend.values) part.addend = part.c;
-    for (ptrdiff_t first = 0; first < p->rows; first += BUFFER_ROWS) {
-        part.rows = kiln_least(BUFFER_ROWS, p->rows - first);
+    for (ptrdiff_t first = 0; first < p->rows; first += part.rows) {
+        part.rows =
+            p->rows - first < BUFFER_ROWS ? p->rows - first : BUFFER_ROWS - 2 * KILN_TILE_ROWS; /* None is short. */
         if (p->a.table)
             part.a.table = p->a.table + first;
         else

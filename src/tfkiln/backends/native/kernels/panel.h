@@ -16,7 +16,8 @@ enum { KILN_TILE_PANELS = KILN_PANEL_VECTORS > 1 ? 1 : 2, KILN_TILE_VECTORS = KI
 
 enum { KILN_TILE_COLUMNS = KILN_TILE_PANELS * KILN_PANEL };
 
-/* With 8 lanes, a last half panel joins the panel before it, in tiles of three vectors and so many rows. */
+/* With 8 lanes, a last half panel joins the panel before it, in tiles of three vectors and of three rows
+ * or four. */
 #define KILN_WIDE_TILE_ROWS (KILN_LANES == 8 ? 4 : 0)
 
 #if KILN_LANES == 16

@@ -3,7 +3,7 @@
 #include "rows.h"
 
 /* So many rows are packed at a time, for one tile's columns. They stay in the nearest cache. */
-enum { PACKED_DEPTH = 512 / KILN_TILE_PANELS };
+enum { PACKED_DEPTH = 256 };
 
 static const float *first_weight(const kiln_block_product *p) {
     return (const float *)p->weights->panels + p->panels.begin * KILN_PANEL * p->weights->column_step;

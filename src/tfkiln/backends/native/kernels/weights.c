@@ -168,7 +168,7 @@ KILN_API void kiln_multiply_block(const kiln_block_product *p) {
     /* The map follows a few tiles behind, while its input is still near. */
     enum { MAPPED_COLUMNS = 64 };
     const ptrdiff_t columns = kiln_block_columns(p);
-    const ptrdiff_t widest = KILN_WIDE_TILE_ROWS ? KILN_TILE_COLUMNS * 3 / 2 : KILN_TILE_COLUMNS;
+    const ptrdiff_t widest = KILN_WIDE_TILE_ROWS && p->rows >= 6 ? KILN_TILE_COLUMNS * 3 / 2 : KILN_TILE_COLUMNS;
     for (ptrdiff_t column = 0, mapped = 0; column < columns;) {
         const ptrdiff_t count = columns - column <= widest ? columns - column : KILN_TILE_COLUMNS;
         kiln_panel_product product = kiln_product_in_columns(p, column, count);

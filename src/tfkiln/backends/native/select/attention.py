@@ -61,8 +61,8 @@ def select_attention(plan: Plan, softmax: Op) -> None:
 
     inputs = {"q": q, **_old_and_new(k, v)}
     steps, scale = scores.steps, 1.0
-    if steps and steps[0].multiplies and isinstance(steps[0].by, float):
-        steps, scale = steps[1:], steps[0].by
+    if steps and steps[0].multiplies and isinstance(number := steps[0].by, float):
+        steps, scale = steps[1:], number
     fields: dict[str, Field | None] = {}
     for at, step in enumerate(steps):
         fields[f"steps[{at}].multiplies"] = int(step.multiplies)
