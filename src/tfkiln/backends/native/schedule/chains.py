@@ -29,7 +29,7 @@ def chain_nests(block: Block, machine: Machine, may_reorder: bool) -> None:
 
 def _can_lead(nest: Nest, machine: Machine) -> bool:
     """A few long rows are better shared among the threads, and a tile of long columns would not stay in the cache."""
-    if not nest.folds or nest.is_scan or is_product(nest):
+    if not nest.folds or not nest.loads or nest.is_scan or is_product(nest):
         return False
     rows, length = product(nest.extents[: nest.kept]), product(nest.extents[nest.kept :])
     if reduces_columns(nest):
@@ -59,6 +59,8 @@ def _chain_later_nests(seed: Op, first: Nest, machine: Machine, may_reorder: boo
             return False
         aligned = align(later, stages, shared)
         if aligned is None or not all(_reads_its_own_row(aligned, stage, shared) for stage in stages):
+            return False
+        if aligned.folds and reduces_columns(aligned) and not reduces_columns(first):
             return False
         # A stage with far more to do than the first may need more threads than there are rows.
         if typical(product(aligned.extents)) > 4 * typical(product(first.extents)):

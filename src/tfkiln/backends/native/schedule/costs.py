@@ -27,7 +27,8 @@ _CYCLES = {
     **dict.fromkeys(("pow", "rem"), (40.0, 50.0)),
 }
 _LIGHT_BODY = 12.0
-_LOOP_ENTRY, _ACROSS_LANES, _PARTIAL_VECTOR, _CACHE_MISS = 2.0, 10.0, 1.5, 3.0
+_LOOP_ENTRY, _ACROSS_LANES, _PARTIAL_VECTOR, _CACHE_MISS = 1.5, 10.0, 1.0, 3.0
+_GATHERED_LANE = 2.5
 _BYTES_A_CYCLE = 16
 
 
@@ -123,7 +124,8 @@ class _Estimate:
         if not self.loops:
             return 0
         steps = self.times(frozenset(self.loops)) / math.prod(self.schedule.unroll.values())
-        return steps / 2 + self.times(frozenset(self.loops[:-1])) * _LOOP_ENTRY
+        entries = self.times(frozenset(self.loops[:-1])) if self.trips[self.loops[-1]] > 1 else 0
+        return steps / 2 + entries * _LOOP_ENTRY
 
     def moving(self) -> float:
         nest = self.nest
@@ -138,12 +140,14 @@ class _Estimate:
         if access in self.schedule.packed:
             rows = packed_rows(self.nest, self.spans, self.schedule, access)
             has_blocks = rows is not None and self.sizes[rows[0]] * bytes_each(access.value.type.dtype) >= 16
-            return times * plain + elements * (0.35 if has_blocks else 1.2)
+            return times * plain + elements * (0.35 if has_blocks else 1.6)
         missing = self._misses(access, loops) * times
         if vector is None or vector not in loops:
             return times * plain + missing
+        if access.position.rows and strides[vector] != 1:
+            return times * self.lanes * _GATHERED_LANE
         if strides[vector] == 1:
-            return times * (plain + self.partial * _PARTIAL_VECTOR * plain * 2) + missing
+            return times * plain * (1 + self.partial * _PARTIAL_VECTOR) + missing
         is_shuffled = plain < 1 or (access.value.type.dtype.is_complex and strides[vector] == 2)
         if strides[vector] in _SHUFFLED_STRIDES and is_shuffled:
             return times * (abs(typical(strides[vector])) + 0.5)

@@ -24,13 +24,15 @@ _UPDATES = (*WRITERS, "core.grow")
 class Reading(NamedTuple):
     """The nest of `root` reads a value through `views`.
 
-    If `flat`, one of them has joined axes. If `gathered`, one of them picks its rows by data.
+    If `flat`, one of them has joined axes. If `gathered`, one of them picks its rows by data. If `repeats`, the nest
+    may take an element more than once.
     """
 
     root: Op
     views: tuple[Op, ...] = ()
     flat: bool = False
     gathered: bool = False
+    repeats: bool = False
 
 
 def fuse(function: Function) -> None:
@@ -88,12 +90,13 @@ def _needs_memory(op: Op, operand: int) -> bool:
     return operand == 0 if op.name in WRITERS else not (_is_fusible(op) or op.name in FOLDING_OPS)
 
 
-def _passed_on(op: Op, operand: int, readings: set[Reading]) -> Iterator[Reading]:
-    if op.name not in (*VIEWS, "core.gather"):
-        return iter(readings)
-    joins = op.kind == "reshape" and regrouped(op.operands[0].type.shape, op.result.type.shape) is None
-    picks = op.kind == "gather" and operand == 0
-    return (Reading(root, (*views, op), flat or joins, gathered or picks) for root, views, flat, gathered in readings)
+def _passed_on(op: Op, at: int, readings: set[Reading]) -> Iterator[Reading]:
+    shape, is_view = op.operands[at].type.shape, op.name in (*VIEWS, "core.gather")
+    joins = op.kind == "reshape" and regrouped(shape, op.result.type.shape) is None
+    picks = op.kind == "gather" and at == 0
+    spreads = op.kind not in ("reshape", "slice") and (picks or product(shape) != product(iteration_space(op)))
+    for root, views, flat, gathered, repeats in readings:
+        yield Reading(root, (*views, op) if is_view else views, flat or joins, gathered or picks, repeats or spreads)
 
 
 def _can_inline(op: Op, readings: set[Reading], depth: int) -> bool:
@@ -107,8 +110,10 @@ def _can_inline(op: Op, readings: set[Reading], depth: int) -> bool:
         return True
     if any(reading.root.block is not op.block for reading in readings):
         return False
-    if op.kind == "gather" and len(readings) == 1 and all(reading.gathered for reading in readings):
-        return True  # The two only compose their indices.
+    if len(readings) == 1 and not any(reading.repeats for reading in readings):
+        return True
+    if op.kind == "gather" and len(readings) <= _MOST_REPEATS and all(reading.gathered for reading in readings):
+        return True  # A gather of a gather only composes their indices.
     size, work = product(op.result.type.shape), [product(iteration_space(reading.root)) for reading in readings]
     if _is_worth_repeating(op, readings):
         return all(provably_le(each, size) for each in work)

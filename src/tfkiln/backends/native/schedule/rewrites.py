@@ -9,6 +9,7 @@ from tfkiln.backends.native import vocabulary
 from tfkiln.backends.native.schedule import fourier
 from tfkiln.core import Builder, Tensor, with_dim
 from tfkiln.core.elementwise import broadcast_shapes
+from tfkiln.core.resizing import Sampling
 from tfkiln.ir import Dim, DType, Op, Shape, TensorType
 from tfkiln.ir.dims import max_dim, min_dim, product, provably_le
 from tfkiln.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64
@@ -73,6 +74,39 @@ def gather_from_something(b: Builder, op: Op) -> Tensor | None:
         return b.emit("reshape", row, shape=op.result.type.shape)
     rows, picks = _fitted(x, axis, 1), _as_index(indices)
     return None if rows is x and picks is indices else b.emit("gather", rows, picks, **op.attrs)
+
+
+@INDEXING.on("resize")
+def shrink_in_one_pass(b: Builder, op: Op) -> Tensor | None:
+    """Core's expansion resizes every row and then picks among them, which is wasteful if the result has fewer.
+
+    An image of open size that is brought to a fixed one is usually being shrunk. Its bytes are converted once picked.
+    """
+    (x,), size = b.operands(op), op.attrs["size"]
+    if not isinstance(size[0], int) or provably_le(x.shape[1], size[0]) or op.attrs["method"] != "bilinear":
+        return None
+    alignment = {name: op.attrs[name] for name in ("align_corners", "half_pixel_centers")}
+    (top, bottom, down), (left, right, across) = (
+        Sampling(b, x.shape[axis], size[axis - 1], **alignment).neighbours() for axis in (1, 2)
+    )
+    cast = x.value.producer("core.cast")
+    image = _fitted(_fitted(b.wrap(cast.operands[0]) if cast else x, 1, 1), 2, 1)
+
+    def resized(rows: Tensor) -> Tensor:
+        low, high = (core.gather(core.gather(image, rows, 1), at, 2).astype(x.dtype) for at in (left, right))
+        return low + (high - low) * across.astype(x.dtype)[:, None]
+
+    upper, lower = resized(top), resized(bottom)
+    return upper + (lower - upper) * down.astype(x.dtype)[:, None, None]
+
+
+@REMAINDER.on("reduce")
+def count_ones(b: Builder, op: Op) -> Tensor | None:
+    """A weighted mean with no weights, as in Keras's group norm, divides by the sum of a tensor of ones."""
+    (x,) = b.operands(op)
+    if op.attrs["kind"] != "sum" or x.splat != 1 or not x.dtype.is_float:
+        return None
+    return b.full(op.result.type.shape, b.tensor(product(x.shape[axis] for axis in op.attrs["axes"]), x.dtype))
 
 
 @REMAINDER.on("dynamic_update_slice")

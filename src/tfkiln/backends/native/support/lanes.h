@@ -107,6 +107,9 @@ KILN_VECTORS(int32_t);
         else if (VMOVES_AS_FLOATS(type))                                                                               \
             memcpy(&got, &(vfloat[]){vload_first((const void *)(from), VFLOATS_IN(type, count), 0)},                   \
                    kiln_least(sizeof got, sizeof(vfloat)));                                                            \
+        else if (__builtin_constant_p(count) && sizeof got <= sizeof(uint64_t))                                        \
+            memcpy(&got, &(uint64_t){kiln_load_bytes(from, (count) * sizeof *(from))},                                 \
+                   kiln_least(sizeof got, sizeof(uint64_t)));                                                          \
         else if (__builtin_constant_p(count))                                                                          \
             got = VBUILD(type, lane < (count) ? (from)[lane] : 0);                                                     \
         else                                                                                                           \
@@ -124,6 +127,13 @@ KILN_VECTORS(int32_t);
         else                                                                                                           \
             memcpy(to, &(__typeof__(put)[]){put}, (count) * sizeof *(to));                                             \
     } while (0)
+
+/* Fewer than eight, put together in a register. */
+KILN_INLINE uint64_t kiln_load_bytes(const void *from, size_t count) {
+    uint64_t word = 0;
+    _Pragma("GCC unroll 8") for (size_t i = 0; i < count; i++) word |= (uint64_t)((const uint8_t *)from)[i] << 8 * i;
+    return word;
+}
 
 KILN_INLINE vfloat kiln_as_floats(const void *vector, size_t bytes) {
     vfloat floats = {0};
