@@ -31,7 +31,7 @@ class Model:
     def signatures(self) -> list[str]:
         return [*self._module.signatures, *self._module.refused]
 
-    @forks_held_off()
+    @forks_held_off(gives_way=True)
     def compile(
         self,
         backend: str = "auto",
@@ -49,7 +49,7 @@ class Model:
         options = {"threads": threads, "replicas": replicas, "bounds": bounds or {}}
         return CodeRecipe(self._recipe(), backend, options, settings, allow_read).compiled(self._program)
 
-    @forks_held_off()
+    @forks_held_off(gives_way=True)
     def convert(
         self,
         path: str | Path,
@@ -142,7 +142,7 @@ def _listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-@forks_held_off()
+@forks_held_off(gives_way=True)
 def load(
     path: str | Path,
     *,
@@ -162,7 +162,7 @@ def load(
     return Model(program)
 
 
-@forks_held_off()
+@forks_held_off(gives_way=True)
 def load_library(folder: str | Path) -> "Library":
     """Call a library that `convert(to="c")` wrote and `make` built, as a compiled model is called."""
     from tfkiln.runtime.library import Library

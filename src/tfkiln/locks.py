@@ -15,7 +15,8 @@ from weakref import WeakKeyDictionary
 _SECONDS_A_FORK_WAITS = 60  # After which the lock's holder is presumably waiting for the thread that forks.
 
 _delays_forks: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
-_forking = threading.local()
+_waiting_forks: set[int] = set()
+_this_thread = threading.local()
 
 
 def new_lock(delays_forks: bool = True) -> "threading.RLock":
@@ -29,10 +30,20 @@ def new_lock(delays_forks: bool = True) -> "threading.RLock":
 
 
 @contextmanager
-def forks_held_off() -> Iterator[None]:
-    """For work that takes locks which are not ours, as importing a module does. Threads do not wait for each other."""
-    with new_lock():
-        yield
+def forks_held_off(gives_way: bool = False) -> Iterator[None]:
+    """For work that takes locks which are not ours, as importing a module does. Threads do not wait for each other.
+
+    Work that no other thread can be waiting for `gives_way` to a waiting fork, which busy threads would else starve.
+    """
+    is_nested = getattr(_this_thread, "holds_off", False)
+    while gives_way and not is_nested and _waiting_forks:
+        time.sleep(0.001)
+    _this_thread.holds_off = True
+    try:
+        with new_lock():
+            yield
+    finally:
+        _this_thread.holds_off = is_nested
 
 
 def _all_locks() -> list[Any]:
@@ -42,7 +53,8 @@ def _all_locks() -> list[Any]:
 
 def _take_all() -> None:
     """Never waits for one lock while holding another, so the order in which others take them does not matter."""
-    held = _forking.held = []
+    _waiting_forks.add(threading.get_ident())
+    held = _this_thread.held = []
     deadline = time.monotonic() + _SECONDS_A_FORK_WAITS
     while missing := set(filter(_delays_forks.get, _all_locks())).difference(held):
         for lock in missing:
@@ -54,11 +66,17 @@ def _take_all() -> None:
 
 
 def _release_all() -> None:
-    while _forking.held:
-        _forking.held.pop().release()
+    while _this_thread.held:
+        _this_thread.held.pop().release()
+
+
+def _resume_in_parent() -> None:
+    _waiting_forks.discard(threading.get_ident())
+    _release_all()
 
 
 def _free_in_child() -> None:
+    _waiting_forks.clear()
     _release_all()
     for lock in _all_locks():
         if lock.acquire(blocking=False):
@@ -68,4 +86,4 @@ def _free_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_free_in_child)
+    os.register_at_fork(before=_take_all, after_in_parent=_resume_in_parent, after_in_child=_free_in_child)

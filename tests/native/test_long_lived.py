@@ -17,7 +17,7 @@ import tfkiln
 from tfkiln import core
 from tfkiln.cancellation import Cancellation, CancelledError
 from tfkiln.ir.dtypes import F32
-from tfkiln.locks import new_lock
+from tfkiln.locks import forks_held_off, new_lock
 
 
 class Endless(tf.Module):
@@ -138,6 +138,22 @@ def test_a_fork_waits_for_a_change_that_is_under_way():
     threading.Thread(target=change).start()
     has_begun.wait()
     assert in_forked_child(lambda: lock.acquire() and halves == [1, 2])
+
+
+def test_threads_that_keep_compiling_do_not_starve_a_fork():
+    has_forked, rounds = threading.Event(), []
+
+    def compile_again_and_again():
+        while not has_forked.is_set() and len(rounds) < 300:
+            with forks_held_off(gives_way=True), forks_held_off(gives_way=True):
+                rounds.append(time.sleep(0.01))
+
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(3):
+            pool.submit(compile_again_and_again)
+        time.sleep(0.02)
+        assert in_forked_child(lambda: len(rounds) < 300)
+        has_forked.set()
 
 
 def large_temporary(b, x):
