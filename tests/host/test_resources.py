@@ -144,13 +144,13 @@ def test_queues(on_host, kind):
     agrees(pass_through, np.array([3, 1, 4, 2]), normal(4, 2), shapes=["open"])
 
 
-def test_a_shuffling_queue_gives_each_element_once(on_host):
+def test_a_seeded_shuffling_queue_has_tensorflow_s_order(on_host):
     def drained(x):
         queue = tf.queue.RandomShuffleQueue(9, 1, [tf.float32], [[]], seed=1)
         queue.enqueue_many(x)
         first = queue.dequeue_many(2)
         queue.close()
-        return tf.sort(tf.concat([first, queue.dequeue_up_to(9)], 0)), queue.size()
+        return tf.concat([first, queue.dequeue_up_to(9)], 0), queue.size()
 
     agrees(drained, normal(6), shapes=["open"])
 

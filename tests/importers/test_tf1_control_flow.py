@@ -152,6 +152,24 @@ def test_a_reference_is_read_when_it_is_used(agrees):
     agrees(build)
 
 
+@pytest.mark.parametrize("nested", [True, False])
+def test_each_condition_on_a_reference_sees_its_value_at_that_time(agrees, nested):
+    def build(x, n):
+        flag = ref_variable(True)
+
+        def flipped(y):
+            with tf.control_dependencies([y]):
+                update = v1.assign(flag, n % 2 < 1)
+            with tf.control_dependencies([update]):
+                return tf.cond(flag, lambda: y * 2, lambda: y * 3)
+
+        if nested:
+            return tf.cond(flag, lambda: flipped(x + 1), lambda: flipped(x - 1))
+        return flipped(tf.cond(flag, lambda: x + 1, lambda: x - 1))
+
+    agrees(build)
+
+
 @pytest.mark.parametrize("optimizer", ["GradientDescent", "Adam", "Adagrad", "RMSProp", "Ftrl", "Adadelta"])
 def test_training_steps_on_references(agrees, optimizer):
     def build(x, n):

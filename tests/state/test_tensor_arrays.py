@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.graphs import tf1_graph, v1
+from support.graphs import tf1_graph, v1, write_graph
 from support.harness import normal
 from support.sessions import agrees_with_session, both_fail
+
+import tfkiln
 
 pytestmark = pytest.mark.usefixtures("quick_on_reference")
 
@@ -70,3 +72,40 @@ def test_an_array_of_fixed_size_does_not_grow(tmp_path):
         x = v1.placeholder(tf.float32, [None, 2], "x")
         output = array(2).unstack(x).stack()
     both_fail(graph, [output], {x: np.zeros((3, 2), np.float32)}, tmp_path, "no element 2 in a list of 2")
+
+
+def filled(x, **options):
+    return tf.TensorArray(tf.float32, 3, **options).unstack(x)
+
+
+def written_in_a_loop(x, i):
+    def step(count, rows):
+        return count + 1, rows.write(count * i, x[count])
+
+    return v1.while_loop(lambda count, _: count < 3, step, (0, array(0, dynamic_size=True)))[1].read(0)
+
+
+@pytest.mark.parametrize(
+    ("function", "match"),
+    [
+        (lambda x, i: array(3).write(0, x[0]).write(i, x[1]).read(0), "written twice"),
+        (lambda x, i: array(3).scatter([0, i], x[:2]).read(0), "written twice"),
+        (written_in_a_loop, "written twice"),
+        (lambda x, i: (rows := filled(x)).read(0) + rows.read(i), "read twice"),
+        (lambda x, i: (rows := filled(x)).gather([0, 2]) + rows.read(i), "read twice"),
+    ],
+)
+def test_an_element_is_written_once_and_read_once(function, match, tmp_path):
+    with tf1_graph() as graph:
+        x, i = v1.placeholder(tf.float32, [3, 2], "x"), v1.placeholder(tf.int32, [], "i")
+        output = function(x, i)
+    agrees_with_session(graph, [output], [{x: normal(3, 2), i: np.int32(1)}], tmp_path)
+    both_fail(graph, [output], {x: normal(3, 2), i: np.int32(0)}, tmp_path, match)
+
+
+def test_the_loops_that_tensorflow_builds_keep_no_counts(tmp_path):
+    with tf1_graph() as graph:
+        output = tf.map_fn(tf.sin, scan(v1.placeholder(tf.float32, [None, 2], "x")))
+    model = tfkiln.load(write_graph(graph, tmp_path / "graph.pb"), inputs=["x"], outputs=[output.name])
+    model.convert(tmp_path / "core.mlir", stage="core")
+    assert "twice" not in (tmp_path / "core.mlir").read_text()

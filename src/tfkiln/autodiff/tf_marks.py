@@ -117,8 +117,9 @@ def _resolve_captures(block: Block, captured: ChainMap[int, Value]) -> None:
 @lowers("_OpGradient")
 def op_gradient(b: Builder, *values: Tensor, of: str, count: int, attributes: dict[str, Any]) -> Sequence[Tensor]:
     """`values` are the `count` results of the op named `of`, and then its operands."""
-    y, operands = values[0], values[count:]
-    if not is_differentiable(y.value) or y.constant is not None or any(x.type.dims is None for x in values):
+    operands = values[count:]
+    varies = any(is_differentiable(y.value) and y.constant is None for y in values[:count])
+    if not varies or any(x.type.dims is None for x in values):
         return values
 
     def gradients(*incoming: Tensor) -> list[Tensor]:

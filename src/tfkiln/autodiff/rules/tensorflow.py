@@ -12,7 +12,6 @@ from tfkiln import core
 from tfkiln.autodiff.protocol import Gradients, Step, rule
 from tfkiln.autodiff.rules.arithmetic import by_derivative, flat
 from tfkiln.core import Tensor, conj, matmul, select
-from tfkiln.errors import UnsupportedError
 from tfkiln.tf.lowering import all_lowerings
 from tfkiln.tf.lowerings.diagonals import diagonal_numbers
 from tfkiln.tf.lowerings.segments import reduce_segments
@@ -119,23 +118,42 @@ def singular_values(s: Step, x: Tensor) -> Gradients:
     if not s.attrs["compute_uv"]:
         _, left, right = _tf("Svd", x, compute_uv=True, full_matrices=False)
         return [matmul(left * s.g[..., None, :], adjoint_of(right))]
-    if x.dtype.is_complex:
-        raise UnsupportedError("complex singular vectors have no gradient here.", "Export with compute_uv=False.")
     count, values = s.y.shape[-1], s.y[..., None, :]
 
     def through(vectors: Tensor, gradient: Tensor) -> Tensor:
         """One side's term, before it meets the other side's vectors. Vectors beyond `count` complete the basis."""
         kept, of_kept = vectors[..., :count], gradient[..., :count]
-        overlap = matmul(kept, of_kept, True)
+        overlap = matmul(conj(kept), of_kept, True)
         within = matmul(kept, _inverse(_gaps(s.y * s.y)) * (overlap - adjoint_of(overlap)) * values)
         across = of_kept - matmul(kept, overlap)
         if vectors.shape[-1] != count:
-            across = across - matmul(vectors[..., count:], matmul(gradient[..., count:], kept, True))
+            across = across - matmul(vectors[..., count:], matmul(conj(gradient[..., count:]), kept, True))
         return within if vectors.shape[-2] == count else within + across * _inverse(values)
 
     left, right = (vectors[..., :count] for vectors in s.results[1:])
     of_left, of_right = map(through, s.results[1:], s.gradients[1:])
-    return [matmul(left * s.g[..., None, :] + of_left, right, False, True) + matmul(left, of_right, False, True)]
+    along = s.g[..., None, :]
+    if x.dtype.is_complex:  # The phase that the two vectors of a pair share.
+        turning = core.reduce(conj(right) * s.gradients[2][..., :count], "sum", [-2], keepdims=True)
+        along = core.real(along).astype(x.dtype) + (conj(turning) - turning) * 0.5 * _inverse(values)
+    return [matmul(left * along + of_left, adjoint_of(right)) + matmul(left, adjoint_of(of_right))]
+
+
+@rule("tf.MatrixDeterminant", broadcasts=True)
+def determinant(s: Step, x: Tensor) -> Gradients:
+    """The cofactors. A singular matrix has no inverse to give them, so they come from its singular values."""
+
+    def by_inverse() -> list[Tensor]:
+        return [conj(s.y)[..., None, None] * _tf("MatrixInverse", x, adjoint=True)]
+
+    def by_singular_values() -> list[Tensor]:
+        values, left, right = _tf("Svd", x, compute_uv=True, full_matrices=True)
+        others = core.reduce(select(core.equal(identity_like(x), 0), values[..., None, :], 1), "prod", [-1])
+        phase = conj(_tf("MatrixDeterminant", matmul(left, adjoint_of(right))))
+        return [core.conform(matmul(left * (phase[..., None] * others)[..., None, :], adjoint_of(right)), x.shape)]
+
+    (cofactors,) = core.branch(core.reduce(core.equal(s.y, 0), "any"), by_singular_values, by_inverse)
+    return [s.g[..., None, None] * cofactors]
 
 
 @rule("tf.Betainc", broadcasts=True)
@@ -156,9 +174,15 @@ def quantized_within_range(s: Step, x: Tensor, low: Tensor, high: Tensor) -> Gra
     return list(_tf("QuantizeAndDequantizeV4Grad", s.g, x, low, high, axis=s.attrs["axis"]))
 
 
+def _arcsine_slope(x: Tensor) -> Tensor:
+    return core.rsqrt(1 - x * x if x.dtype.is_complex else (1 - x) * (1 + x))
+
+
 _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Softplus": lambda x, y: core.logistic(x),
     "Sinh": lambda x, y: _tf("Cosh", x),
+    "Asin": lambda x, y: _arcsine_slope(x),
+    "Acos": lambda x, y: -_arcsine_slope(x),
     "Asinh": lambda x, y: 1 / _tf("Cosh", y),
     "Acosh": lambda x, y: 1 / _tf("Sinh", y),
     "Erfinv": lambda x, y: math.sqrt(math.pi) / 2 * core.exp(y * y),

@@ -15,6 +15,7 @@ from tfkiln.importers.tensorflow.deadness import IDENTITIES, MERGES, SWITCHES, D
 from tfkiln.importers.tensorflow.emitter import NodeEmitter
 from tfkiln.importers.tensorflow.frames import ENTERS, EXITS, Loop, fold_frames
 from tfkiln.importers.tensorflow.nodes import BACK_EDGES, Node, Tensor, malformed
+from tfkiln.importers.tensorflow.predicates import snapshot_predicates
 from tfkiln.importers.tensorflow.references import VARIABLES
 from tfkiln.importers.tensorflow.scheduling import schedule
 from tfkiln.ir import Block, Location, Op, PartialShape, Region, SymbolRef, Value
@@ -32,7 +33,7 @@ def emit_graph(
 ) -> list[Value]:
     """Add `nodes`, which are in running order, to `block`, and give the values of `outputs`."""
     if any(node.kind in _CONTROL_FLOW for node in nodes):
-        plan = _Plan(fold_frames(nodes))
+        plan = _Plan(fold_frames(snapshot_predicates(nodes)))
         walk = _Walk(emitter, plan, feeds)
         walk.emit(block, plan.steps, {})
     else:

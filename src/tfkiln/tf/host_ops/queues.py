@@ -1,8 +1,7 @@
 """Queues. Where TensorFlow would wait for another thread, these raise, because a call must not hang."""
 
 import bisect
-import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,13 @@ from tfkiln.locks import new_lock
 from tfkiln.tf.host_ops.arrays import held, padded_stack, unstacked, zeros
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import host_op, scalar
+from tfkiln.tf.host_ops.shuffling import seeded_words
 
 
 class Queue:
-    def __init__(self, kind: str, shapes: Sequence[PartialShape], capacity: int) -> None:
-        self.kind, self.capacity = kind, capacity
+    def __init__(self, kind: str, shapes: Sequence[PartialShape], capacity: int, words: Iterator[int]) -> None:
+        """`words` are the random numbers of a queue that shuffles."""
+        self.kind, self.capacity, self._words = kind, capacity, words
         self.sizes = [[size if isinstance(size, int) else -1 for size in shape.dims or ()] for shape in shapes]
         self.items: list[Sequence[Array]] = []
         self.is_closed = False
@@ -38,12 +39,19 @@ class Queue:
     def _place(self, item: Sequence[Array]) -> int:
         if self.kind == "PriorityQueueV2":
             return bisect.bisect(self.items, int(item[0]), key=lambda other: int(other[0]))
-        return random.randint(0, len(self.items)) if self.kind == "RandomShuffleQueueV2" else len(self.items)
+        return len(self.items)
+
+    def _pick(self) -> Sequence[Array]:
+        index = next(self._words) % len(self.items)
+        self.items[index], self.items[-1] = self.items[-1], self.items[index]
+        return self.items.pop()
 
     def take(self, count: int, may_be_fewer: bool = False) -> list[Sequence[Array]]:
         with self._lock:
             if count < 0 or (len(self.items) < count and not (may_be_fewer and self.is_closed and self.items)):
                 raise InvalidError(f"cannot take {count} elements from a queue of {len(self.items)}. Fill it first")
+            if self.kind == "RandomShuffleQueueV2":
+                return [self._pick() for _ in range(min(count, len(self.items)))]
             taken, self.items[:count] = self.items[:count], []
             return taken
 
@@ -54,8 +62,8 @@ def _component_shapes(op: Op) -> tuple[PartialShape, ...]:
 
 
 @host_op("FIFOQueueV2", "PaddingFIFOQueueV2", "PriorityQueueV2", "RandomShuffleQueueV2", shapes=scalar)
-def queue(*, capacity: int, op: Op, host: Environment) -> Queue:
-    return host.resource(op, lambda: Queue(op.kind, _component_shapes(op), capacity))
+def queue(*, capacity: int, op: Op, host: Environment, seed: int = 0, seed2: int = 0) -> Queue:
+    return host.resource(op, lambda: Queue(op.kind, _component_shapes(op), capacity, seeded_words(seed, seed2)))
 
 
 @host_op("QueueEnqueueV2", shapes=scalar)

@@ -39,6 +39,11 @@ def _streams(first: Array, second: Array, differ: bool) -> Callable[[], Iterator
     return words
 
 
+def seeded_words(seed: int, seed2: int) -> Iterator[int]:
+    """With both seeds 0, fresh ones."""
+    return _streams(np.array(seed), np.array(seed2), differ=False)()
+
+
 def _shuffle(elements: Iterable[Element], size: int | None, words: Iterator[int]) -> Iterator[Element]:
     stream = iter(elements)
     buffer = deque(itertools.islice(stream, size))

@@ -11,6 +11,7 @@ from tfkiln.core.resizing import Sampling, resize
 from tfkiln.ir import Dim, Op, Shape
 from tfkiln.ir.dtypes import F32
 from tfkiln.tf.lowering import lowers
+from tfkiln.tf.lowerings.numbers import is_finite
 from tfkiln.tf.lowerings.operands import expect, ranked, with_trailing_axes
 
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]
@@ -108,15 +109,39 @@ def _mixed(x: Tensor, axis: int, weights: Tensor) -> Tensor:
     return core.move_axis(core.matmul(core.move_axis(x, axis, -1), weights), -1, axis)
 
 
+def _mixed_with_care(x: Tensor, axis: int, weights: Tensor) -> Tensor:
+    """As `_mixed`, but NaN and infinity reach only the samples that weigh them. NaN counts as both infinities."""
+    is_high, is_low = (~(x < math.inf)).astype(F32), (~(x > -math.inf)).astype(F32)
+    keeps, negates = (weights > 0).astype(F32), (weights < 0).astype(F32)
+    rises = _mixed(is_high, axis, keeps) + _mixed(is_low, axis, negates) > 0
+    falls = _mixed(is_low, axis, keeps) + _mixed(is_high, axis, negates) > 0
+    finite = _mixed(core.select(is_finite(x), x, 0), axis, weights)
+    return core.select(rises & falls, math.nan, core.select(rises, math.inf, core.select(falls, -math.inf, finite)))
+
+
+def _resampled(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """A matrix product would spread one NaN over its whole channel, so an image that has any takes a slower way."""
+    x = images.astype(F32)
+
+    def by(mix: Callable[[Tensor, int, Tensor], Tensor]) -> Callable[[], list[Tensor]]:
+        return lambda: [mix(mix(x, 1, rows), 2, columns)]
+
+    cast = x.producer("cast")
+    if cast and cast.operands[0].type.dtype.is_integer:
+        return by(_mixed)()[0]
+    result: Tensor = core.branch(core.reduce(is_finite(x), "all"), by(_mixed), by(_mixed_with_care))[0]
+    return result
+
+
 @lowers("ResizeArea")
 def resize_area(b: Builder, images: Tensor, size: Tensor, *, op: Op) -> Tensor:
-    x = images.astype(F32)
-    for axis, sampling in _samplings(op, b, x.shape[1:3], output_size(x, size)):
+    weights = []
+    for _, sampling in _samplings(op, b, ranked(images, 4).shape[1:3], output_size(images, size)):
         steps, cells = b.iota(sampling.count).astype(F32), b.iota(sampling.extent).astype(F32)[:, None]
         ends = core.select(cells < sampling.extent - 1, cells + 1, math.inf)  # The last cell stands for all beyond it.
         overlap = core.minimum((steps + 1) * sampling.scale, ends) - core.maximum(steps * sampling.scale, cells)
-        x = _mixed(x, axis, core.maximum(overlap, 0) / sampling.scale)
-    return x
+        weights.append(core.maximum(overlap, 0) / sampling.scale)
+    return _resampled(images, *weights)
 
 
 def _lanczos(x: Tensor, radius: int) -> Tensor:
@@ -157,10 +182,11 @@ def _filter_weights(extent: Dim, count: Dim, scale: Tensor, shift: Tensor, kerne
 def scale_and_translate(
     b: Builder, images: Tensor, size: Tensor, scale: Tensor, shift: Tensor, *, kernel_type: str, antialias: bool
 ) -> Tensor:
-    x = images.astype(F32)
-    for at, count in enumerate(output_size(x, size)):
-        x = _mixed(x, at + 1, _filter_weights(x.shape[at + 1], count, scale[at], shift[at], kernel_type, antialias))
-    return x
+    weights = (
+        _filter_weights(images.shape[at + 1], count, scale[at], shift[at], kernel_type, antialias)
+        for at, count in enumerate(output_size(images, size))
+    )
+    return _resampled(images, *weights)
 
 
 @lowers("ScaleAndTranslateGrad")

@@ -6,15 +6,17 @@ import re
 from dataclasses import dataclass, field, replace
 
 from tfkiln.ir import OPEN, DType, Function, Op, PartialShape, TensorType, Value
-from tfkiln.ir.dtypes import BOOL, F32, I32, RESOURCE, VARIANT
+from tfkiln.ir.dtypes import BOOL, F32, I32, RESOURCE, STRING, VARIANT
 from tfkiln.tf import vocabulary
 from tfkiln.tf.emitter import Emitter, types_of
+from tfkiln.tf.state.array_checks import may_repeat
 from tfkiln.tf.state.lifting import ASSIGN, READ, forward_accesses, lift_all
 from tfkiln.tf.state.saved_handles import merge_saved_copies, partner
 
 _LIST, _INDEX, _SHAPE = TensorType(VARIANT, ()), TensorType(I32, ()), TensorType(I32, (OPEN,))
 _ANY_SHAPE = PartialShape(None)
 _ARRAY_OP = re.compile(r"tf\.TensorArray(|Read|Write|Gather|Scatter|Concat|Split|Size|Close|Grad|Pack|Unpack)(V2|V3)?")
+_WRITES, _READS = ("Write", "Scatter", "Split", "Unpack"), ("Read", "Gather", "Concat", "Pack")
 _STACK_USES = ("tf.StackPushV2", "tf.StackPopV2", "tf.StackCloseV2")
 
 
@@ -96,16 +98,22 @@ def decompose_tensor_arrays(function: Function) -> None:
     """
     arrays: dict[Value, _Local] = {}
     makers = []
+    counters: dict[Op, tuple[_Local, str]] = {}
     for op in function.walk():
         action = _action(op)
         if action == "" and _stays_local(op.results[0]):
             arrays[op.results[0]] = _reserved(op)
+            counters |= _counters(op)
             makers.append(op)
         elif action == "Grad" and op.operands[0] in arrays:
             arrays[op.results[0]] = _gradient(op, arrays[op.operands[0]])
             makers.append(op)
         elif action and op.operands[0] in arrays:
-            op.replace(_array_op(Emitter.ahead_of(op), op, action, arrays[op.operands[0]]))
+            emit, array = Emitter.ahead_of(op), arrays[op.operands[0]]
+            results = _array_op(emit, op, action, array)
+            if op in counters:
+                _count_uses(emit, op, action, array, *counters[op])
+            op.replace(results)
         elif op.name == "tf.StackPopV2" and (push := partner(op)) and push.operands[1] in arrays:
             copy = _saved_for_gradient(push, op, arrays[push.operands[1]])
             arrays[copy.handle] = copy
@@ -113,7 +121,7 @@ def decompose_tensor_arrays(function: Function) -> None:
         for flow in op.results[1:]:
             flow.replace_uses(Emitter.ahead_of(op).constant(0, F32))
         op.erase()
-    _dissolve(function, list(arrays.values()))
+    _dissolve(function, [*arrays.values(), *(counts for counts, _ in counters.values())])
 
 
 def _action(op: Op) -> str | None:
@@ -142,6 +150,38 @@ def _reserved(op: Op) -> _Local:
     operands = [_shape(emit, attrs["element_shape"]), op.operands[0]]
     reserved = emit.value("TensorListReserve", operands, _LIST, element_dtype=attrs["dtype"])
     return _Local.holding(emit, reserved, attrs["dtype"], attrs["dynamic_size"])
+
+
+def _counters(maker: Op) -> dict[Op, tuple[_Local, str]]:
+    """For the uses of an array that might touch an element twice: a list of counts, and what TensorFlow then says."""
+    rules = {_WRITES: "a TensorArray's element is written twice"}
+    if vocabulary.attributes(maker)["clear_after_read"]:
+        rules[_READS] = "a TensorArray's element is read twice, which needs clear_after_read=False"
+    emit, found = Emitter.ahead_of(maker), {}
+    for actions, message in rules.items():
+        uses = [user for user in maker.results[0].users if _action(user) in actions]
+        if may_repeat(maker, uses):
+            operands = [_shape(emit, PartialShape(())), maker.operands[0]]
+            zeros = emit.value("TensorListReserve", operands, _LIST, element_dtype=I32)
+            found |= dict.fromkeys(uses, (_Local.holding(emit, zeros, I32), message))
+    return found
+
+
+def _count_uses(emit: Emitter, op: Op, action: str, array: _Local, counts: _Local, message: str) -> None:
+    length, numbers, one = array.length(emit), TensorType(I32), emit.constant(1)
+    if array.may_grow:
+        counts.write(emit, emit.value("TensorListResize", [counts.read(emit), length], _LIST))
+    if action in ("Read", "Write"):
+        counts.write(emit, _accumulated(emit, "Write", counts, op.operands[1], one))
+        most = counts.item(emit, op.operands[1])
+    else:
+        is_listed = action in ("Gather", "Scatter")
+        indices = op.operands[1] if is_listed else emit.value("Range", [emit.constant(0), length, one], numbers)
+        counts.write(emit, _accumulated(emit, "Scatter", counts, indices, emit.value("OnesLike", [indices], numbers)))
+        stacked = emit.value("TensorListStack", [counts.read(emit), _shape(emit, PartialShape(()))], numbers)
+        most = emit.value("Max", [stacked, emit.constant(0)], numbers)
+    is_once = emit.value("LessEqual", [most, one], TensorType(BOOL, ()))
+    emit.op("Assert", [is_once, emit.constant(message.encode(), STRING)])
 
 
 def _saved_for_gradient(push: Op, pop: Op, array: _Local) -> _Local:
