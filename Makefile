@@ -4,8 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FUZZ_SECONDS ?= 60
 SUITES ?= build/suites
+# The sample of the slow tests changes with the source, and is the same for everyone who has that source.
+SEED ?= $(shell git rev-parse --short HEAD:src 2>/dev/null || echo 0)
+SAMPLE_SECONDS ?= 120
 
-.PHONY: demo test test-slow lint fuzz benchmark clean
+.PHONY: demo test test-gradients test-sample test-slow lint fuzz benchmark clean
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -24,6 +27,13 @@ demo: $(VENV)/with-all
 test: $(VENV)/with-test
 	$(BIN)/pytest --quiet --numprocesses auto
 
+test-gradients: $(VENV)/with-test
+	$(BIN)/pytest --quiet --numprocesses auto tests/ops --gradients --backends reference
+
+test-sample: $(VENV)/with-test
+	@echo "A sample of the slow tests. Repeat it with: make test-sample SEED=$(SEED)"
+	$(BIN)/pytest --quiet --numprocesses auto -m 'slow and not very_slow' --shuffle $(SEED) --seconds $(SAMPLE_SECONDS)
+
 test-slow: $(VENV)/with-test
 	$(BIN)/pytest --quiet -m slow
 
@@ -40,7 +50,7 @@ fuzz: $(VENV)/with-fuzz $(VENV)/with-test
 # OpenVINO goes in without its dependencies, which leaves out its telemetry.
 benchmark: $(VENV)/with-benchmark
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps openvino
-	for suite in benchmark pretrained; do \
+	for suite in benchmark field pretrained; do \
 	  $(BIN)/python benchmarks/build_cases.py benchmarks/recipes/$$suite.py $(SUITES)/$$suite --fixed && \
 	  $(BIN)/python benchmarks/race.py latency $(SUITES)/$$suite \
 	    --engines auto tf tf-xla tf-tflite onnxruntime openvino || exit; \

@@ -51,11 +51,12 @@ class Recorder:
         nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
         for kind in {node.op for node in nodes} - GLUE:
             for target in set(targets) & set(self.backends.CHOSEN):
-                self.outcomes[kind][target].append(known_failures.get(target))
+                excuse = known_failures.get(target)
+                self.outcomes[kind][target].append(excuse if kind in getattr(excuse, "kinds", ()) else None)
 
     def cell(self, kind: str, target: str) -> str:
         reasons = self.outcomes[kind][target]
-        return "" if not reasons else f"no: {reasons[0]}" if all(reasons) else "yes"
+        return "" if not reasons else f"{reasons[0]}" if all(reasons) else "yes"
 
 
 def with_lowerings() -> set[str]:
@@ -70,12 +71,12 @@ def with_lowerings() -> set[str]:
 def page(recorder: Recorder) -> str:
     tested = sorted(recorder.outcomes, key=str.lower)
     others = sorted(with_lowerings() - {*tested}, key=str.lower)
-    everywhere = sum(all(recorder.outcomes[kind][target] for target in TARGETS) for kind in tested)
+    everywhere = sum(all(recorder.cell(kind, target) == "yes" for target in TARGETS) for kind in tested)
     return "\n".join(
         [
             "## Ops by target",
             "",
-            f"The tests compare {len(tested)} op types with TensorFlow, {everywhere} of them on all four targets.",
+            f"The tests compare {len(tested)} op types with TensorFlow. {everywhere} run on all four targets.",
             "An empty cell has no test; `tflite` refuses most ops on strings, records and datasets.",
             "",
             f"| Op | {' | '.join(TARGETS)} |",

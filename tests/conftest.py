@@ -1,4 +1,6 @@
 import os
+import random
+import time
 
 import pytest
 
@@ -11,6 +13,8 @@ pytest.register_assert_rewrite("support")
 def pytest_addoption(parser):
     parser.addoption("--backends", help="the back ends that the op harness runs, with commas between; by default all")
     parser.addoption("--gradients", action="store_true", help="have the op harness compare gradients, not values")
+    parser.addoption("--shuffle", metavar="SEED", help="run the tests in an order that this seed decides")
+    parser.addoption("--seconds", type=float, help="start no test after this long")
 
 
 def pytest_configure(config):
@@ -22,3 +26,17 @@ def pytest_configure(config):
         from support import harness, tape
 
         harness.agrees = tape.gradients_agree
+
+
+def pytest_collection_modifyitems(config, items):
+    if seed := config.getoption("--shuffle"):
+        random.Random(seed).shuffle(items)
+
+
+_STARTED = time.monotonic()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if (seconds := item.config.getoption("--seconds")) and time.monotonic() - _STARTED > seconds:
+        pytest.skip("the time is up")

@@ -3,9 +3,9 @@
 import pytest
 from check import verdict
 from engines import find_cases
-from support.paths import SHARED
+from support.paths import CORPORA
 
-CASES = {case.folder.name: case for case in find_cases([SHARED / "cases"])}
+CASES = {case.folder.name: case for case in find_cases([CORPORA / "cases"])}
 QUICK = ("reference", "xla", "native", "tflite")
 SLOW = ("c", "savedmodel", "mlir")
 # Datasets, a JPEG decoder, and inputs whose rank nothing suggests.
@@ -15,7 +15,7 @@ REFUSED_BY_C = {"dataset_flat_map_reduce", "dataset_iterator", "sts_jpeg_cnn", "
 def _asked_of(engine):
     """TFLite refuses the cases that decode text or records, or use datasets."""
     if engine == "tflite" and CASES:
-        return sorted(CASES.keys() - {*(SHARED / "cases" / "beyond-tflite.txt").read_text().split()})
+        return sorted(CASES.keys() - {*(CORPORA / "cases" / "beyond-tflite.txt").read_text().split()})
     return sorted(CASES.keys() - (REFUSED_BY_C if engine == "c" else set()))
 
 

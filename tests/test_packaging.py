@@ -1,11 +1,18 @@
-"""A wheel and a git URL each install outside the checkout, with no extras, and do the main job."""
+"""tfkiln installs outside the checkout and does its main jobs: with no extras, and with its oldest dependencies."""
 
+import io
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import tensorflow as tf
+from PIL import Image
+from support.harness import integers
 from support.paths import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.very_slow]
 
 
 def run(*command, folder):
@@ -14,7 +21,6 @@ def run(*command, folder):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.parametrize("python", ["python3.11", "python3.13"])
 def test_a_base_install_runs_and_converts(tmp_path, python, source):
@@ -33,3 +39,51 @@ def test_a_base_install_runs_and_converts(tmp_path, python, source):
     assert run(tfkiln, "inspect", model, "--html", "page.html", folder=tmp_path).returncode == 0
     assert "pip install 'tfkiln[tflite]'" in run(tfkiln, "verify", model, "model.tflite", folder=tmp_path).stderr
     assert list(tmp_path.glob("venv/lib/*/site-packages/tfkiln/py.typed"))
+
+
+def decoder():
+    """It needs Pillow, RE2 and FarmHash."""
+
+    def serve(image, text):
+        words = tf.strings.regex_replace(text, "[aeiou]", "")
+        return {
+            "pixels": tf.io.decode_image(image, 3, expand_animations=False),
+            "id": tf.strings.to_hash_bucket_fast(words, 97),
+        }
+
+    return tf.function(serve, input_signature=[tf.TensorSpec([], tf.string, name) for name in ("image", "text")])
+
+
+def test_the_lowest_versions_of_the_dependencies_work(tmp_path):
+    uv, venv = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "venv"
+    subprocess.run([*uv, "venv", "--python", sys.executable, venv], check=True)
+    install = [*uv, "pip", "install", "--python", venv, "--resolution", "lowest-direct"]
+    subprocess.run([*install, "--requirements", ROOT / "pyproject.toml", "--extra", "all"], check=True)
+    subprocess.run([*install, "--no-deps", ROOT], check=True)
+
+    def succeeds(*words):
+        done = run(venv / "bin" / "tfkiln", *words, folder=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    for command in ([], ["inspect"], ["run"], ["convert"], ["verify"], ["bench"]):
+        assert "Usage" in succeeds(*command, "--help")
+    for model in (ROOT / "examples" / "waves" / name for name in ("model", "model.keras")):
+        succeeds("inspect", model, "--html", "page.html")
+        for export in ("model.tflite", "model.stablehlo", "model.mlir"):
+            succeeds("convert", model, "-o", export)
+            succeeds("verify", model, export)
+    assert succeeds("bench", model, "--seconds", "0", "--json").count("latency") >= 3
+    succeeds("convert", model, "-o", "narrow.tflite", "--quantize", "int4-weights")
+    succeeds("verify", model, "narrow.tflite", "--tolerance", "0.3")
+
+    serve = decoder()
+    tf.saved_model.save(tf.Module(), str(tmp_path / "decoder"), signatures=serve)
+    for format in ("PNG", "JPEG", "GIF", "WEBP"):
+        Image.fromarray(integers(256, 9, 7, 3, dtype=np.uint8)).save(file := io.BytesIO(), format)
+        # NumPy's strings drop zeros at their end.
+        feed = {"image": file.getvalue() + b".", "text": b"stoneware"}
+        np.savez(tmp_path / "feed.npz", **feed)
+        succeeds("run", "decoder", "--backend", "reference", "--feed", "feed.npz", "-o", "out.npz")
+        for name, wanted in serve(**feed).items():
+            np.testing.assert_array_equal(np.load(tmp_path / "out.npz")[name], wanted)

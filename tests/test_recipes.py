@@ -1,6 +1,7 @@
-"""Models that are built afresh with TensorFlow, on every back end and export."""
+"""Whole models that are built afresh with TensorFlow, on every back end and export."""
 
 import importlib
+import re
 import sys
 
 import pytest
@@ -11,15 +12,35 @@ from support.paths import ROOT
 
 sys.path.append(str(ROOT / "benchmarks" / "recipes"))
 
+SUITES = {name: importlib.import_module(name).CASES for name in ("features", "reports", "more_reports", "applications")}
+QUICK = ("lstm_dynamic_time", "tf1_loop_gradient", "train_step_adam", "kv_cache_slice_update", "eigenvalues_any_scale")
+QUICK_ENGINES = ("reference", "xla", "native", "tflite")
+REFUSED = {}
+"""By model and engine, a part of the refusal. Nothing else may be refused, and these must be."""
+
+
+def outcomes(recipe, name, engines, folder):
+    build(recipe, folder / name, fixed=False)
+    return {engine: verdict(engine, Case(folder / name)) for engine in engines}
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_a_few_models(name, tmp_path):
+    (recipe,) = (recipes[name] for recipes in SUITES.values() if name in recipes)
+    assert outcomes(recipe, name, QUICK_ENGINES, tmp_path) == dict.fromkeys(QUICK_ENGINES, "ok")
+
+
+def _every_model():
+    for suite, recipes in SUITES.items():
+        for name, recipe in recipes.items():
+            yield pytest.param(name, recipe, id=name, marks=[pytest.mark.very_slow] * (suite == "applications"))
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", ["features", "reports", "applications"])
-def test_no_engine_is_wrong_and_those_in_process_refuse_nothing(suite, tmp_path):
-    failures = {}
-    for name, recipe in importlib.import_module(suite).CASES.items():
-        build(recipe, tmp_path / name, fixed=False)
-        for engine in OURS:
-            outcome = verdict(engine, Case(tmp_path / name))
-            if outcome != "ok" and not (engine in ("tflite", "c") and outcome.startswith("refused")):
-                failures[name, engine] = outcome
-    assert failures == {}
+@pytest.mark.parametrize(("name", "recipe"), list(_every_model()))
+def test_every_model_on_every_engine(name, recipe, tmp_path):
+    for engine, outcome in outcomes(recipe, name, OURS, tmp_path).items():
+        if refusal := REFUSED.get(name, {}).get(engine):
+            assert re.match(f"refused.*{refusal}", outcome, re.DOTALL), engine
+        else:
+            assert outcome == "ok", engine

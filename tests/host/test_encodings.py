@@ -34,7 +34,7 @@ def test_base64():
 
     agrees(round_trips, blob(b"", b"\xff", b"\xfb\xff", b"kiln\xfe\0"))
     both_raise(tf.io.decode_base64, blob(b"a+b/"), match="urlsafe")
-    both_raise(tf.io.decode_base64, blob(b"a"))
+    both_raise(tf.io.decode_base64, blob(b"a"), match="(?i)base64")
     both_raise(tf.io.decode_base64, blob(b"YQ="), match="number of =")
 
 
@@ -64,13 +64,19 @@ def test_csv():
     agrees(lambda x: tf.io.decode_csv(x, [tf.constant([], tf.int32), 0.5, "?", 0], na_value="NA"), records)
     agrees(lambda x: tf.io.decode_csv(x, [0.0, 1], select_cols=[1, 3]), records)
     for bad in (b"1", b",2", b'1,2"', b"1,2,3"):
-        both_raise(lambda x: tf.io.decode_csv(x, [tf.constant([], tf.int32), 0]), blob(bad), shapes=["open"])
+        both_raise(
+            lambda x: tf.io.decode_csv(x, [tf.constant([], tf.int32), 0]), blob(bad), match="record", shapes=["open"]
+        )
 
 
 def test_serialised_tensors():
     agrees(lambda x: tf.io.parse_tensor(tf.io.serialize_tensor(x), tf.float32) + 1, normal(2, 3))
     agrees(lambda x: tf.io.serialize_tensor(x)[None], integers(9, 2, 3))
-    both_raise(lambda x: tf.io.parse_tensor(x, tf.int32), blob(tf.io.serialize_tensor(1.5).numpy()))
+    both_raise(
+        lambda x: tf.io.parse_tensor(x, tf.int32),
+        blob(tf.io.serialize_tensor(1.5).numpy()),
+        match="not a serialised tensor",
+    )
 
 
 def test_wav():

@@ -64,7 +64,7 @@ class TestAgainstTheReference:
         agrees(to_dense, np.array([1, 4], np.int32))
         agrees(lambda indices: to_dense(indices, False), np.array([4, 1, 4], np.int32))
         both_raise(to_dense, np.array([4, 1], np.int32), match="out of order")
-        both_raise(to_dense, np.array([6], np.int32))
+        both_raise(to_dense, np.array([6], np.int32), match="is not in|outside")
 
     def test_rearranging(self):
         def rearrange(x, y):
@@ -109,7 +109,7 @@ class TestAgainstTheReference:
         x, picks = normal(5, 2, 3), np.array([4, 0, 0, 2], np.int32)
         agrees(segments, x, picks, np.array([1, 1, 1, 4], np.int32))
         both_raise(segments, x, picks, np.array([1, 0, 1, 4], np.int32), match="out of order", shapes=["open"])
-        both_raise(segments, x, picks + 1, np.array([1, 1, 1, 4], np.int32), shapes=["open"])
+        both_raise(segments, x, picks + 1, np.array([1, 1, 1, 4], np.int32), match="is not in", shapes=["open"])
 
     def test_bincounts(self):
         def count(x):

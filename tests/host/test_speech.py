@@ -40,4 +40,4 @@ def test_beam_search(on_host, width, merge):
         )
 
     agrees(decode, normal(14, 30, 5), np.arange(30, dtype=np.int32) % 14 + 1, shapes=["open"])
-    both_raise(decode, normal(3, 1, 5), np.array([4], np.int32), shapes=["open"])
+    both_raise(decode, normal(3, 1, 5), np.array([4], np.int32), match="length", shapes=["open"])

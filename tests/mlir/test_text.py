@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.paths import SHARED
+from support.paths import CORPORA
 
 from tfkiln import core
 from tfkiln.ir import (
@@ -229,9 +229,9 @@ def test_text_that_is_cut_short_is_refused():
             parse_module(SHORT_FORMS[:length])
 
 
-@pytest.mark.skipif(not (SHARED / "mlir").is_dir(), reason="needs TensorFlow's test files")
+@pytest.mark.skipif(not (CORPORA / "mlir").is_dir(), reason="needs TensorFlow's test files")
 @pytest.mark.parametrize("name", ["tf_executor_ops", "tf_device_ops", "canonicalize"])
 def test_tensorflows_own_files_reach_a_fixed_point(name):
-    for part in (SHARED / "mlir" / "tf" / f"{name}.mlir").read_text().split("// -----"):
+    for part in (CORPORA / "mlir" / "tf" / f"{name}.mlir").read_text().split("// -----"):
         printed = print_module(parse_module(part))
         assert print_module(parse_module(printed)) == printed

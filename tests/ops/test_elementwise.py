@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import litert_limits
 from support.harness import agrees, both_raise, integers, normal
+from support.known_failures import tflite_refuses
 from tensorflow import raw_ops as raw
 
 AWKWARD = np.float32([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 7, 1e-6, np.inf, -np.inf, np.nan])
@@ -23,9 +23,7 @@ def extremes(dtype):
 
 
 def test_unary_ops_on_awkward_floats():
-    agrees(
-        lambda x: each(UNARY, x), AWKWARD, also=[(np.zeros(0, np.float32),)], known_failures=litert_limits.NON_FINITE
-    )
+    agrees(lambda x: each(UNARY, x), AWKWARD, also=[(np.zeros(0, np.float32),)])
 
 
 def test_activations():
@@ -52,7 +50,7 @@ def test_unary_ops():
 
 
 def test_elementary_functions_on_awkward_floats():
-    agrees(lambda x: each(f"{ELEMENTARY} Erf Erfc", x), AWKWARD, shapes=STATIC, known_failures=litert_limits.NON_FINITE)
+    agrees(lambda x: each(f"{ELEMENTARY} Erf Erfc", x), AWKWARD, shapes=STATIC)
 
 
 def test_elementary_functions_keep_their_precision_near_zero():
@@ -70,7 +68,7 @@ def test_binary_ops_broadcast():
 
 def test_binary_ops_on_awkward_floats():
     names = "Maximum Minimum DivNoNan MulNoNan Xdivy Xlogy Less GreaterEqual Equal NotEqual"
-    agrees(lambda x: each(names, x[:, None], x), AWKWARD, shapes=STATIC, known_failures=litert_limits.NON_FINITE)
+    agrees(lambda x: each(names, x[:, None], x), AWKWARD, shapes=STATIC)
 
 
 INTEGER_BINARY = (
@@ -101,7 +99,12 @@ def test_other_float_types():
         names = "Exp Tanh Sigmoid Softplus Sinh Softmax Erf Relu Atan"
         return [[each(names, y), y * y + y, tf.reduce_mean(y)] for y in typed]
 
-    agrees(function, normal(11), shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
+    agrees(
+        function,
+        normal(11),
+        shapes=STATIC,
+        known_failures=tflite_refuses("AddV2 Atan Erf Exp Mean Mul Relu Sigmoid Sinh Softmax Softplus Tanh"),
+    )
 
 
 def test_complex_numbers():
@@ -110,7 +113,13 @@ def test_complex_numbers():
         unary = each(f"{ELEMENTARY} Real Imag Angle Conj ComplexAbs Sign Exp Log Sqrt Tanh Square", z)
         return unary, each("Mul RealDiv SquaredDifference Equal", z, z[::-1]), tf.cast(z, tf.float32)
 
-    agrees(function, normal(9), normal(9, seed=1), shapes=STATIC, known_failures=litert_limits.NO_COMPLEX)
+    agrees(
+        function,
+        normal(9),
+        normal(9, seed=1),
+        shapes=STATIC,
+        known_failures=tflite_refuses("Acos Asin Asinh Atan Atanh Cos Expm1 Log1p Sin Sinh Tan Tanh", "complex64"),
+    )
 
 
 def test_logic_and_selection():
@@ -192,7 +201,9 @@ def test_complex_functions_far_from_one():
         return tf.math.log1p(small) * scale, tf.asinh(small) * scale, tf.asinh(tf.stop_gradient(z * scale))
 
     z = np.complex64([1 + 2j, -3 + 0.5j])
-    agrees(function, z, np.complex64(1e25), shapes=["static"], known_failures=litert_limits.NO_COMPLEX)
+    agrees(
+        function, z, np.complex64(1e25), shapes=["static"], known_failures=tflite_refuses("Asinh Log1p", "complex64")
+    )
 
 
 def test_complex_functions_on_their_branch_cuts():
@@ -200,11 +211,13 @@ def test_complex_functions_on_their_branch_cuts():
         return each("Asin Acos Asinh Tan", tf.complex(x, y))
 
     x, y = np.float32([2, -2, 0, 0, 0]), np.float32([0, 0, 2, -2, 100])
-    agrees(function, x, y, shapes=STATIC, tolerance=1e-4, known_failures=litert_limits.NO_COMPLEX)
+    agrees(
+        function, x, y, shapes=STATIC, tolerance=1e-4, known_failures=tflite_refuses("Acos Asin Asinh Tan", "complex64")
+    )
 
 
 def test_bitcast_to_a_wider_complex_type():
     def function(x):
         return tf.bitcast(tf.complex(x, -x), tf.complex128)
 
-    agrees(function, normal(3, 2), shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
+    agrees(function, normal(3, 2), shapes=STATIC, known_failures=tflite_refuses("Bitcast"))

@@ -2,8 +2,8 @@
 
 import numpy as np
 import tensorflow as tf
-from support import litert_limits
 from support.harness import agrees, both_raise, normal
+from support.known_failures import litert_fails
 from tensorflow import raw_ops as raw
 
 ALIGNMENTS = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
@@ -86,7 +86,7 @@ def test_suppression():
         np.round(normal(20), 1),
         also=[(boxes_of(0), normal(0))],
         shapes=["open"],
-        known_failures=litert_limits.NO_EMPTY,
+        known_failures=litert_fails(1, "ArgMax over an empty axis"),
     )
 
 
@@ -100,7 +100,13 @@ def test_suppression_by_class():
 
 def test_a_crop_of_a_missing_image():
     x = normal(1, 4, 4, 1)
-    both_raise(lambda x, i: tf.image.crop_and_resize(x, BOXES, i, [2, 2]), x, np.int32([0, 1, 0]), shapes=["static"])
+    both_raise(
+        lambda x, i: tf.image.crop_and_resize(x, BOXES, i, [2, 2]),
+        x,
+        np.int32([0, 1, 0]),
+        match="is not in",
+        shapes=["static"],
+    )
 
 
 def test_colours():
@@ -110,3 +116,14 @@ def test_colours():
         return image.rgb_to_hsv(x), image.hsv_to_rgb(x), adjusted
 
     agrees(function, np.round(tf.sigmoid(normal(2, 4, 4, 3)).numpy(), 1))
+
+
+def test_nan_and_infinity_stay_within_a_filter_s_reach():
+    def resized(x):
+        x = tf.stop_gradient(x)
+        smooth = tf.image.resize(x, [5, 7], antialias=True)
+        return tf.image.resize(x, [5, 7], "area"), smooth[0, 0, 0], smooth[0, 2:, :, 0], smooth[0, :2, :, 1]
+
+    x = normal(1, 16, 18, 2)
+    x[0, 1, 1, 0], x[0, 14, 15, 1] = np.nan, -np.inf
+    agrees(resized, x, shapes=["static"])

@@ -255,11 +255,13 @@ def test_the_sweep_has_every_layer(keras):
     assert {cls.__name__ for cls in classes - swept} - COVERED_OTHERWISE - NOT_READ == {"InputSpec"}
 
 
+@pytest.mark.very_slow
 @pytest.mark.parametrize("name", APPLICATIONS)
 def test_application(keras, name, tmp_path):
     agrees_once_saved(application(keras, name), [PHOTO], tmp_path, tolerance=1e-3)
 
 
+@pytest.mark.very_slow
 @pytest.mark.parametrize("name", APPLICATIONS)
 def test_application_from_files(keras, name, tmp_path):
     agrees_with_keras(calibrated(application(keras, name)), [PHOTO], tmp_path, ("keras", "h5", "json"), 1e-3)

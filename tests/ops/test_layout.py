@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import litert_limits
 from support.harness import agrees, both_raise, exported, integers, normal
+from support.known_failures import tflite_refuses
 from tensorflow import raw_ops as raw
 from tensorflow.compiler.tf2xla.python import xla
 
@@ -218,26 +218,26 @@ def test_strings_move_like_numbers():
         np.array([b"b", b"a", b"b"], object),
         np.int32([2, 1]),
         shapes=["open"],
-        known_failures=litert_limits.NO_STRINGS,
+        known_failures=tflite_refuses("Pad SelectV2 Unique", "string"),
     )
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "match"),
     [
-        lambda x, i: x[i],
-        lambda x, i: tf.gather(x, [0, -i]),
-        lambda x, i: tf.gather_nd(x, [[0, i]]),
-        lambda x, i: tf.slice(x, [i - 1, 0], [2, 1]),
-        lambda x, i: tf.tensor_scatter_nd_add(x, [[i, 0]], [1.0]),
-        lambda x, i: tf.reshape(x, [i, 3]),
-        lambda x, i: tf.range(i, 0, 1),
-        lambda x, i: tf.pad(x, [[i, 0], [0, 0]], "REFLECT"),
-        lambda x, i: tf.math.invert_permutation([0, i]),
+        (lambda x, i: x[i], "range|is not in"),
+        (lambda x, i: tf.gather(x, [0, -i]), "is not in"),
+        (lambda x, i: tf.gather_nd(x, [[0, i]]), "is not in"),
+        (lambda x, i: tf.slice(x, [i - 1, 0], [2, 1]), "slice"),
+        (lambda x, i: tf.tensor_scatter_nd_add(x, [[i, 0]], [1.0]), "is not in"),
+        (lambda x, i: tf.reshape(x, [i, 3]), "reshape"),
+        (lambda x, i: tf.range(i, 0, 1), "range"),
+        (lambda x, i: tf.pad(x, [[i, 0], [0, 0]], "REFLECT"), "pad|mirror|reflect"),
+        (lambda x, i: tf.math.invert_permutation([0, i]), "is not in|permutation"),
     ],
 )
-def test_errors(function):
-    both_raise(function, normal(3, 2), np.int32(3), shapes=["static"])
+def test_errors(function, match):
+    both_raise(function, normal(3, 2), np.int32(3), match=match, shapes=["static"])
 
 
 def test_a_choice_of_two_constants_compiles_as_a_branch():

@@ -2,8 +2,8 @@
 
 import numpy as np
 import tensorflow as tf
-from support import litert_limits
 from support.harness import agrees, both_raise, normal
+from support.known_failures import litert_fails, tflite_refuses
 from tensorflow import raw_ops as raw
 
 
@@ -19,7 +19,7 @@ def test_matrix_products():
         normal(2, 4, 3),
         normal(2, 4, 3, seed=1),
         also=[(normal(1, 0, 3), normal(1, 0, 3))],
-        known_failures=litert_limits.NO_EMPTY,
+        known_failures=litert_fails(1, "XNNPack delegate failed to reshape"),
     )
 
 
@@ -45,7 +45,17 @@ def test_solvers():
 
 def test_complex_solvers():
     x = normal(1, 3, 3, dtype=np.float64) + 1j * normal(1, 3, 3, dtype=np.float64, seed=1)
-    agrees(solvers, x, x[..., :2] * 1j, shapes=["static"], known_failures=litert_limits.NO_FLOAT64)
+    agrees(
+        solvers,
+        x,
+        x[..., :2] * 1j,
+        shapes=["static"],
+        known_failures=tflite_refuses(
+            "AddV2 BatchMatMulV2 Cholesky LogMatrixDeterminant Lu MatrixDeterminant "
+            "MatrixInverse MatrixSolve MatrixTriangularSolve",
+            "complex128",
+        ),
+    )
 
 
 def test_matrices_without_factors():
@@ -63,7 +73,7 @@ def test_tridiagonal_systems():
 
 def test_singular_tridiagonal_systems():
     def function(diagonals, right):
-        options = [{"perturb_singular": True}, {"partial_pivoting": False}]
+        diagonals, options = tf.stop_gradient(diagonals), [{"perturb_singular": True}, {"partial_pivoting": False}]
         return [raw.TridiagonalSolve(diagonals=diagonals, rhs=right, **each) for each in options]
 
     singular, needs_a_swap = [[1, 0, 2, 0], [1, 1, 4, 3], [0, 1, 0, 1]], [[1, 1, 1, 0], [0, 2, 3, 4], [0, 1, 1, 1]]
@@ -86,7 +96,7 @@ def test_transforms_of_open_length():
         return tf.signal.fft(x), tf.signal.ifft(x)
 
     x = normal(2, 70).astype(np.complex64) * (1 + 2j)
-    agrees(function, x, also=[(x[:, :1],), (x[:1, :13],)], shapes=["open"], known_failures=litert_limits.NO_FLOAT64)
+    agrees(function, x, also=[(x[:, :1],), (x[:1, :13],)], shapes=["open"], known_failures=tflite_refuses("FFT IFFT"))
 
 
 def test_transforms_of_several_axes():
@@ -123,6 +133,7 @@ def test_decompositions():
 
 def test_decompositions_at_any_scale():
     def function(x, scale):
+        scale = tf.stop_gradient(scale)
         positive = (tf.matmul(x, x, transpose_a=True) + 1) * scale
         values = tf.linalg.svd(x * scale, compute_uv=False), tf.linalg.eigvalsh(positive)
         fitted = tf.linalg.lstsq(x * tf.sqrt(scale), x[:, :1] ** 2, fast=False)
@@ -141,8 +152,8 @@ def test_complex_decompositions():
         x = tf.complex(parts[0], parts[1])
         (values, left, right), (spectrum, vectors) = tf.linalg.svd(x), tf.linalg.eigh(x[:3])
         fitted = tf.linalg.lstsq(x, x[:, :1] ** 2, 0.5)
-        results = tf.linalg.qr(x), values, tf.matmul(left, right, adjoint_b=True), spectrum, abs(vectors), fitted
-        return tf.nest.map_structure(tf.stop_gradient, results)
+        factors, polar = tf.linalg.qr(tf.stop_gradient(x)), tf.matmul(left, right, adjoint_b=True)
+        return factors, values, polar, spectrum, abs(vectors), tf.stop_gradient(fitted)
 
     agrees(function, normal(2, 4, 3), shapes=["static"])
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import backends, litert_limits
+from support import backends
 from support.harness import agrees, assert_close, exported, feed_of, normal
+from support.known_failures import tflite_refuses
 from tensorflow import raw_ops as raw
 
 import tfkiln
@@ -38,7 +39,12 @@ def test_stateless_ops_that_compute_in_float64():
             [op(shape=[41], seed=seed, dtype=tf.float64) for op in normals],
         ]
 
-    agrees(function, SEED, shapes=["open"], known_failures=litert_limits.NO_FLOAT64)
+    agrees(
+        function,
+        SEED,
+        shapes=["open"],
+        known_failures=tflite_refuses("StatelessRandomNormal StatelessRandomUniformV2 StatelessTruncatedNormal"),
+    )
 
 
 def test_other_stateless_ops():
@@ -68,7 +74,7 @@ def test_draws_by_rejection():
 def test_the_slope_of_a_gamma_draw():
     alpha, draw = np.float32([0.01, 0.5, 1, 7, 300]), np.float32([[1e-8, 0.1, 2, 3, 290], [0, 4, 30, 9, 340]])
     function = lambda alpha, draw: raw.RandomGammaGrad(alpha=alpha, sample=draw)  # noqa: E731
-    agrees(function, alpha, draw, shapes=["static"], known_failures=litert_limits.NO_FLOAT64)
+    agrees(function, alpha, draw, shapes=["static"], known_failures=tflite_refuses("RandomGammaGrad"))
 
 
 SEEDED = {

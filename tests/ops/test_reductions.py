@@ -6,8 +6,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import litert_limits
 from support.harness import agrees, both_raise, integers, normal
+from support.known_failures import tflite_refuses
 from tensorflow import raw_ops as raw
 
 REDUCTIONS = [tf.reduce_sum, tf.reduce_prod, tf.reduce_max, tf.reduce_min, tf.reduce_mean]
@@ -109,21 +109,21 @@ def test_histogram():
         lambda x: tf.histogram_fixed_width(x, [-1.0, 1.0], 5),
         normal(4, 9),
         shapes=["static"],
-        known_failures=litert_limits.NO_FLOAT64,
+        known_failures=tflite_refuses("HistogramFixedWidth"),
     )
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "match"),
     [
-        lambda ids: tf.math.segment_sum([1.0, 2.0, 3.0], ids),
-        lambda ids: tf.math.unsorted_segment_sum([1.0, 2.0, 3.0], ids, 2),
-        lambda ids: raw.Bincount(arr=-ids, size=3, weights=tf.zeros([0])),
-        lambda ids: tf.math.top_k(ids, ids[0] + 2),
+        (lambda ids: tf.math.segment_sum([1.0, 2.0, 3.0], ids), "sorted|increas"),
+        (lambda ids: tf.math.unsorted_segment_sum([1.0, 2.0, 3.0], ids, 2), "is not below"),
+        (lambda ids: raw.Bincount(arr=-ids, size=3, weights=tf.zeros([0])), "negative"),
+        (lambda ids: tf.math.top_k(ids, ids[0] + 2), "at least|cannot take|fewer"),
     ],
 )
-def test_errors(function):
-    both_raise(function, np.int32([2, 0, 1]), shapes=["static"])
+def test_errors(function, match):
+    both_raise(function, np.int32([2, 0, 1]), match=match, shapes=["static"])
 
 
 def test_sorted_segments_keep_their_infinities():

@@ -2,8 +2,8 @@
 
 import numpy as np
 import tensorflow as tf
-from support import litert_limits
 from support.harness import agrees
+from support.known_failures import tflite_refuses
 
 STATIC = ["static"]
 
@@ -18,7 +18,10 @@ def test_gamma_and_its_derivatives():
         )
 
     agrees(
-        function, np.float64([0.3, 1, 2.5, 40, -0.5, -7.25, -2]), shapes=STATIC, known_failures=litert_limits.NO_FLOAT64
+        function,
+        np.float64([0.3, 1, 2.5, 40, -0.5, -7.25, -2]),
+        shapes=STATIC,
+        known_failures=tflite_refuses("AddV2 Digamma Lgamma Mul Polygamma Zeta"),
     )
 
 
@@ -32,7 +35,7 @@ def test_incomplete_functions():
         np.float64([0.1, 1, 3.5, 60]),
         np.float64([0, 0.01, 0.8, 4, 55, 70]),
         shapes=STATIC,
-        known_failures=litert_limits.NO_FLOAT64,
+        known_failures=tflite_refuses("AddV2 Betainc Igamma Igammac Mul Tanh"),
     )
 
 
@@ -42,7 +45,7 @@ def test_inverse_error_functions():
         lambda p: [tf.math.erfinv(-p), tf.math.ndtri(p)],
         probabilities,
         shapes=STATIC,
-        known_failures=litert_limits.NO_FLOAT64,
+        known_failures=tflite_refuses("Erfinv Ndtri Neg"),
     )
 
 
@@ -51,12 +54,17 @@ def test_bessel_functions():
         special = tf.math.special
         return [bessel(x) for bessel in (special.bessel_i0, special.bessel_i0e, special.bessel_i1, special.bessel_i1e)]
 
-    agrees(function, np.float64([0, 0.1, -3, 19.9, 20.1, -80]), shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
+    agrees(
+        function,
+        np.float64([0, 0.1, -3, 19.9, 20.1, -80]),
+        shapes=STATIC,
+        known_failures=tflite_refuses("BesselI0 BesselI0e BesselI1 BesselI1e"),
+    )
 
 
 def test_zeta_vanishes_at_infinity():
     s, q = np.float64([2, 2.5, np.inf]), np.float64([np.inf, np.inf, 2])
-    agrees(tf.math.zeta, s, q, shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
+    agrees(tf.math.zeta, s, q, shapes=STATIC, known_failures=tflite_refuses("Zeta"))
 
 
 def test_the_edges_of_the_domains():
@@ -64,4 +72,4 @@ def test_the_edges_of_the_domains():
         return tf.math.digamma(x), tf.math.igamma(a, x), tf.math.igammac(a, x)
 
     a, x = np.float64([0, -1, np.inf, 2]), np.float64([0, 0, 3, np.inf])
-    agrees(function, a, x, shapes=STATIC, known_failures=litert_limits.NO_FLOAT64)
+    agrees(function, a, x, shapes=STATIC, known_failures=tflite_refuses("Digamma Igamma Igammac"))

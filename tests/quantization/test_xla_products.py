@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.harness import agrees, feed_of, integers
+from support.known_failures import tflite_refuses
 from tensorflow import raw_ops as raw
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
@@ -86,4 +87,4 @@ def test_reading_agrees_with_xla():
 
     # These sums pass 2**24, so they are wrong if a back end takes them in float32.
     x, w = (integers(128, *shape, low=100, dtype=np.int8) for shape in ((1, 5, 6, 600), (3, 3, 600, 6)))
-    agrees(function, x, w, shapes=["static"], known_failures={"tflite": "LiteRT has no convolution that gives int32."})
+    agrees(function, x, w, shapes=["static"], known_failures=tflite_refuses("XlaConvV2", "int32"))

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import backends
-from support.paths import SHARED
+from support.paths import CORPORA
 
 import tfkiln
 
-COUNTER = SHARED / "cases/wild/serving_counter/model"
+COUNTER = CORPORA / "cases/wild/serving_counter/model"
 ROWS = [tf.TensorSpec([None], tf.int32)]
 
 

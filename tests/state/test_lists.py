@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from support import harness
 from support.harness import both_raise, exported, normal
+from support.known_failures import litert_fails
 from tensorflow.python.ops import list_ops
 
 import tfkiln
@@ -288,7 +289,8 @@ def test_a_scan_is_one_read_and_one_write_a_step():
     assert not kinds & {"check", "grow", "select", "if", "size"}
 
 
-NO_ROOM = {"tflite": "for an empty input, LiteRT prepares a write to a buffer with no rows, though it never runs"}
+NO_ROOM = litert_fails(1, "DYNAMIC_UPDATE_SLICE. failed to prepare")
+"""For an empty input, LiteRT prepares a write to a buffer with no rows, though it never runs."""
 
 
 @pytest.mark.parametrize(

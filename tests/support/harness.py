@@ -3,6 +3,7 @@
 agrees(lambda x, y: [x + y, tf.reduce_sum(x, 1)], normal(2, 3), normal(3))
 """
 
+import re
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ import tensorflow as tf
 
 import tfkiln
 from support import backends
+from support.known_failures import FailsToRun, Refuses
+from tfkiln.errors import BlockedError, InvalidError
 
 TOLERANCES = {
     "float16": 4e-3,
@@ -35,32 +38,84 @@ def integers(high, *shape, low=0, dtype=np.int32, seed=0):
 def agrees(function, *inputs, also=(), shapes=("static", "open"), known_failures=None, tolerance=None):
     """`function` gives any nest of tensors. `also` holds more tuples of inputs, which only open shapes are run on.
 
-    `known_failures` maps a back end to the reason why it refuses or fails; the test fails once it no longer does.
+    `known_failures` maps a back end to one of the excuses in `support.known_failures`.
     """
     for mode in shapes:
         calls = [inputs, *(also if mode == "open" else ())]
         with exported(function, inputs, mode) as (concrete, model, scratch):
             expected = [concrete(*map(tf.constant, call)) for call in calls]
             for backend in backends.CHOSEN:
-                with _outcome(backend, mode, known_failures or {}):
-                    run = backends.RUNNERS[backend](model(), scratch)
-                    for call, wanted in zip(calls, expected, strict=True):
+                excuse = excuse_for(backend, mode, known_failures)
+                with _noting(f"on {backend}, with {mode} shapes"):
+                    run, outputs = _compiled(backend, concrete, model, scratch, excuse)
+                    for number, (call, wanted) in enumerate(zip(calls, expected, strict=True) if outputs else ()):
+                        if isinstance(excuse, FailsToRun) and excuse.call == number:
+                            with pytest.raises(RuntimeError, match=excuse.message):
+                                run(feed_of(call))
+                            continue
                         results = run(feed_of(call))
-                        for index, want in enumerate(wanted):
-                            assert_close(results[f"y{index}:0"], want.numpy(), tolerance, f"result {index}")
+                        for index in outputs:
+                            assert_close(results[f"y{index}:0"], wanted[index].numpy(), tolerance, f"result {index}")
 
 
-def both_raise(function, *inputs, match=None, shapes=("static", "open")):
-    """TensorFlow raises on these inputs, and so does each back end."""
+def excuse_for(backend, mode, known_failures):
+    return (known_failures or {}).get(backend) or (known_failures or {}).get(f"{backend} {mode}")
+
+
+def _compiled(backend, concrete, model, scratch, excuse):
+    """A way to run the outputs that need no refused op, and their numbers. One refusal may hide another behind it."""
+    outputs, refused, run = list(range(len(concrete.outputs))), set(), None
+    while outputs and run is None:
+        try:
+            run = backends.RUNNERS[backend](model(outputs), scratch)
+        except BlockedError as error:
+            if not isinstance(excuse, Refuses):
+                raise
+            assert any(excuse.dtype in blocker.cause for blocker in error.blockers), error
+            layers = {blocker.layer for blocker in error.blockers}
+            blocked = {op for op in concrete.graph.get_operations() if op.name in layers}
+            refused |= {op.type for op in blocked} | (layers - {op.name for op in blocked})  # Some are in functions.
+            left = [index for index in outputs if blocked.isdisjoint(_ancestors(concrete.outputs[index].op))]
+            outputs = left if left != outputs else []
+    assert not isinstance(excuse, Refuses) or refused == excuse.kinds, f"it refuses {' '.join(sorted(refused))!r}"
+    return run, outputs
+
+
+def _ancestors(op):
+    seen, pending = {op}, [op]
+    while pending:
+        found = {tensor.op for tensor in pending.pop().inputs} - seen
+        seen |= found
+        pending += found
+    return seen
+
+
+def both_raise(function, *inputs, match, shapes=("static", "open"), known_failures=None):
+    """TensorFlow raises on these inputs, and so does each back end, in words that `match`.
+
+    It may do so while compiling, but only for that reason. LiteRT fails the call in words of its own.
+    """
     for mode in shapes:
         with exported(function, inputs, mode) as (concrete, model, scratch):
             with pytest.raises(tf.errors.OpError):
                 concrete(*map(tf.constant, inputs))
             for backend in backends.CHOSEN:
-                in_process = backend != "tflite"  # LiteRT fails the call, in words of its own.
-                errors = tfkiln.Error if in_process else (tfkiln.Error, RuntimeError)
-                with pytest.raises(errors, match=match if in_process else None):
-                    backends.RUNNERS[backend](model(), scratch)(feed_of(inputs))
+                with _noting(f"on {backend}, with {mode} shapes"):
+                    if excuse := excuse_for(backend, mode, known_failures):
+                        _compiled(backend, concrete, model, scratch, excuse)
+                        continue
+                    try:
+                        run = backends.RUNNERS[backend](model(), scratch)
+                    except BlockedError as error:
+                        assert all(re.search(match, blocker.cause) for blocker in error.blockers), error
+                        continue
+                    except InvalidError as error:
+                        assert re.search(match, str(error))
+                        continue
+                    with (
+                        pytest.raises(RuntimeError) if backend == "tflite" else pytest.raises(InvalidError, match=match)
+                    ):
+                        run(feed_of(inputs))
 
 
 def feed_of(inputs):
@@ -87,8 +142,12 @@ def exported(function, inputs, mode):
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "graph.pb"
         path.write_bytes(graph.SerializeToString())
-        names = {"inputs": list(feed_of(inputs)), "outputs": [f"{name}:0" for name in outputs]}
-        yield concrete, lambda: _verified(tfkiln.load(path, **names)), Path(scratch)
+
+        def load(chosen=None):
+            names = [f"{name}:0" for index, name in enumerate(outputs) if chosen is None or index in chosen]
+            return _verified(tfkiln.load(path, inputs=list(feed_of(inputs)), outputs=names))
+
+        yield concrete, load, Path(scratch)
 
 
 def assert_close(got, want, tolerance=None, what="result"):
@@ -112,13 +171,9 @@ def _verified(model):
 
 
 @contextmanager
-def _outcome(backend, mode, known_failures):
-    reason = known_failures.get(backend) or known_failures.get(f"{backend} {mode}")
+def _noting(where):
     try:
         yield
-    except Exception as error:
-        if not reason:
-            error.add_note(f"on {backend}, with {mode} shapes")
-            raise
-    else:
-        assert not reason, f"{backend} with {mode} shapes now passes; it was listed as failing because {reason}"
+    except BaseException as error:
+        error.add_note(where)
+        raise

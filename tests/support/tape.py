@@ -4,31 +4,34 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tfkiln
 from support import backends
 from support.graphs import session
-from support.harness import TOLERANCES, assert_close, exported, feed_of, normal
+from support.harness import TOLERANCES, assert_close, excuse_for, exported, feed_of, normal
+from support.known_failures import Refuses
 
 KNOWN_DIFFERENCES = {
     "test_block_lstm": ({10, 11}, "TensorFlow differentiates BlockLSTMV2 with the gates in BlockLSTM's order"),
     "test_complex_solvers": ({8, 9}, "TensorFlow's gradient of a complex slogdet takes the logarithm to be complex"),
     "test_complex_functions_on_their_branch_cuts": ({0, 1}, "on a branch cut, the sign of a zero picks the side"),
     "test_the_edges_of_the_domains": ({1, 2}, "igamma's slope by `a` is NaN here at a = 0 and at infinities"),
-    "test_incomplete_functions": ({2}, "tf.math.betainc has a custom gradient, which a GraphDef does not store"),
-    "test_matrices_without_factors": ({1}, "the gradient of a singular matrix's determinant is NaN here"),
-    "test_elementary_functions_keep_their_precision_near_zero": (set(range(6)), "the slope of f(x) / x is rounding"),
+    "test_elementary_functions_keep_their_precision_near_zero": ({0, 1, 3, 4, 5}, "f(x) / x has a slope of noise"),
 }
-"""By test, the outputs that are left out, and why."""
+"""By test, the outputs whose gradients differ, and why. The test fails if one of them agrees."""
 KNOWN_WHEN_ROUNDED = {
-    "test_complex_numbers": ({3, 4, 8}, "on a branch cut, the sign of a zero picks the side"),
+    "test_complex_numbers": ({3, 4, 8}, "the sign of a zero picks the side of a branch cut, and 8 is at a pole"),
     "test_projective_transforms": ({2}, "points land on the seam, where the last bit of the inverse transform decides"),
     "test_colours": ({0}, "TensorFlow gives a channel that is 0 no gradient through hue or saturation"),
-    "test_solvers": ({7, 9}, "the gradient of a singular matrix's determinant is NaN here"),
+    "test_solvers": ({9}, "the logarithm of a determinant of 0 has no slope: NaN here, and noise in TensorFlow"),
     "test_the_second_gradient_of_a_pool_over_volumes": ({0}, "as in test_volumes"),
     "test_volumes": ({3, 4}, "TensorFlow's MaxPool3DGrad gives the whole gradient to each of those that tie"),
 }
+"""As above, for those that differ only once the inputs are rounded."""
+KNOWN_REFUSALS = {"test_incomplete_functions": {2: "its custom gradient .* is not stored"}}
+"""By test and output, the error that asking for the gradient gives. A GraphDef does not hold betainc's."""
 
 
 def gradients_agree(function, *inputs, also=(), shapes=("static", "open"), known_failures=None, tolerance=None):
@@ -43,17 +46,24 @@ def gradients_agree(function, *inputs, also=(), shapes=("static", "open"), known
     test = os.environ["PYTEST_CURRENT_TEST"].split()[0].rpartition("::")[2]
     rounded = tuple(np.round(x) if index in sources else x for index, x in enumerate(inputs))
     calls = [_Call.by_tensorflow(function, call, sources) for call in (inputs, rounded, *also)]
-    kinds = {
-        output: kind for output, kind in calls[0].kinds.items() if output not in KNOWN_DIFFERENCES.get(test, [()])[0]
-    }
-    for output in KNOWN_WHEN_ROUNDED.get(test, [()])[0]:
-        calls[1].gradients.pop(output)
+    different, when_rounded = (known.get(test, [set()])[0] for known in (KNOWN_DIFFERENCES, KNOWN_WHEN_ROUNDED))
     failures = []
+    with exported(function, inputs, shapes[-1]) as (_, _, scratch):
+        for output in sorted(different | when_rounded):
+            if not _differs(calls[:2] if output in different else calls[1:2], output, scratch, tolerance):
+                failures.append(AssertionError(f"the gradient of output {output} agrees, but is listed as differing"))
+        for output, message in KNOWN_REFUSALS.get(test, {}).items():
+            with pytest.raises(tfkiln.Error, match=message):
+                _compare(calls[:1], [output], "reference", scratch, tolerance)
+            different = different | {output}
+    for output in when_rounded:
+        calls[1].gradients.pop(output)
+    kinds = {output: kind for output, kind in calls[0].kinds.items() if output not in different}
     for mode in shapes:
         tried = calls if mode == "open" else calls[:2]
         with exported(function, inputs, mode) as (_, _, scratch):
             for backend in backends.CHOSEN:
-                if not {backend, f"{backend} {mode}"}.isdisjoint(known_failures or ()):
+                if isinstance(excuse_for(backend, mode, known_failures), Refuses):
                     continue
                 finite = [output for output in kinds if calls[0].is_finite(output)]
                 for outputs in [[output] for output in kinds] if backend == "reference" else filter(None, [finite]):
@@ -65,6 +75,15 @@ def gradients_agree(function, *inputs, also=(), shapes=("static", "open"), known
                         failures.append(error)
     if failures:
         raise ExceptionGroup("gradients differ from TensorFlow's", failures)
+
+
+def _differs(calls, output, scratch, tolerance):
+    """In its values. An error is no difference, and is raised."""
+    try:
+        _compare(calls, [output], "reference", scratch, tolerance)
+    except AssertionError as error:
+        return "Not equal to tolerance" in str(error)
+    return False
 
 
 def _is_smooth(tensor):

@@ -13,21 +13,20 @@ from tfkiln.errors import BlockedError
 from tfkiln.formats.flatbuffer_model import read_model
 from tfkiln.ir.dtypes import F32, F64, I32
 
-KNOWN_FAILURES = {
-    "wide_and_narrow_types": "LiteRT has no float64 arithmetic",
-}
-
-
-def expected_to_fail(name):
-    return pytest.param(name, marks=pytest.mark.xfail(reason=KNOWN_FAILURES[name])) if name in KNOWN_FAILURES else name
-
 
 @pytest.mark.parametrize("open_axes", [False, True])
-@pytest.mark.parametrize("name", list(map(expected_to_fail, CASES)))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"wide_and_narrow_types"}))
 def test_core_semantics(path, name, open_axes):
     program, arrays, also = CASES[name]
     also = also if open_axes and name != "empty_tensors" else ()
     same_on_litert(path, program, *arrays, also=also, open_axes=open_axes)
+
+
+def test_float64_is_all_that_is_refused_of_the_wide_and_narrow_types(path):
+    program, arrays, _ = CASES["wide_and_narrow_types"]
+    with pytest.raises(BlockedError) as refusal:
+        same_on_litert(path, program, *arrays)
+    assert all("float64" in blocker.cause for blocker in refusal.value.blockers)
 
 
 def test_int64_division_and_bits_are_exact(path):

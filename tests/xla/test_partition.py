@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.core_programs import assert_same, executable, same_as_reference, traced
 from support.core_semantics import normal
-from support.paths import SHARED
+from support.paths import CORPORA
 
 from tfkiln import Error, core
 from tfkiln.backends import table
@@ -175,7 +175,7 @@ def test_a_thousand_lengths(backend, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(SHARED.glob("mlir/graphs/*.pbtxt")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(CORPORA.glob("mlir/graphs/*.pbtxt")), ids=lambda path: path.stem)
 def test_the_clusters_of_a_training_graph_form_no_cycle(path):
     function = clustering.whole_graph(path)
     assert clustering.CUTS["no conv"](function).clusters
