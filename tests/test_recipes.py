@@ -15,7 +15,18 @@ sys.path.append(str(ROOT / "benchmarks" / "recipes"))
 SUITES = {name: importlib.import_module(name).CASES for name in ("features", "reports", "more_reports", "applications")}
 QUICK = ("lstm_dynamic_time", "tf1_loop_gradient", "train_step_adam", "kv_cache_slice_update", "eigenvalues_any_scale")
 QUICK_ENGINES = ("reference", "xla", "native", "tflite")
-REFUSED = {}
+REFUSED = {
+    "ctc_beam_transcript": dict.fromkeys(["tflite", "c"], "CTCBeamSearchDecoder"),
+    "dataset_flat_map_reduce": dict.fromkeys(["tflite", "c"], "TensorSliceDataset"),
+    "dataset_iterator": dict.fromkeys(["tflite", "c"], "TensorSliceDataset"),
+    "float64_ridge_solve": {"tflite": "on float64"},
+    "many_dtypes": {"tflite": "Pow on float64"},
+    "parse_example": {"tflite": "ParseExampleV2"},
+    "ragged_image_resize": dict.fromkeys(["tflite", "c"], "RaggedTensorToVariant"),
+    "ragged_map_gradient": dict.fromkeys(OURS, "RaggedTensorToVariantGradient"),
+    "tabular_preprocessing": {"tflite": "SparseCross"},
+    "text_lookup_ragged": {"tflite": "StringLower"},
+}
 """By model and engine, a part of the refusal. Nothing else may be refused, and these must be."""
 
 
