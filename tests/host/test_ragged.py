@@ -22,6 +22,30 @@ def test_padding_gathering_and_ranges():
     agrees(nested(compute), VALUES, INNER, also=[(VALUES[:0], INNER * 0)], shapes=["open"])
 
 
+def test_map_fn_over_rows_compiles_for_every_target():
+    def mapped(x):
+        spec = tf.RaggedTensorSpec([None, None, 2], tf.float32, ragged_rank=1)
+        sums = tf.map_fn(lambda row: tf.reduce_sum(row.flat_values), x, fn_output_signature=tf.float32)
+        return sums, tf.map_fn(lambda row: row * 2, x, fn_output_signature=spec)
+
+    shorter = VALUES[:3], np.array([0, 2]), np.array([0, 1, 3])
+    agrees(nested(mapped), VALUES, OUTER, INNER, also=[shorter], shapes=["open"])
+
+
+def test_the_gradient_of_a_map_fn_over_rows():
+    def gradient(values, splits):
+        with tf.GradientTape() as tape:
+            tape.watch(values)
+            rows, spec = (
+                Ragged.from_row_splits(values, splits, validate=False),
+                tf.RaggedTensorSpec([None, 2], ragged_rank=0),
+            )
+            loss = tf.reduce_sum(tf.map_fn(lambda row: tf.cumsum(row) ** 2, rows, fn_output_signature=spec).flat_values)
+        return tape.gradient(loss, values)
+
+    agrees(gradient, VALUES, INNER, shapes=["static"])
+
+
 @pytest.mark.usefixtures("on_host")
 class TestAgainstTheReference:
     def test_to_tensor(self):

@@ -41,6 +41,11 @@ def mismatch() -> UnsupportedError:
 def placeholder(b: Builder, like: Lowered, unbound: Set[str]) -> Lowered:
     if not isinstance(like, Tensor):
         return as_variant(like).placeholder(b, unbound)
+    return zeros_for(b, like, unbound)
+
+
+def zeros_for(b: Builder, like: Tensor, unbound: Set[str]) -> Tensor:
+    """Zeros in the shape of `like`, where a size that uses an `unbound` symbol is 0."""
     return b.zeros([0 if symbols_of([dim]) & unbound else dim for dim in like.type.dims or ()], like.dtype)
 
 

@@ -25,7 +25,7 @@ def _lengths(splits: Tensor) -> Tensor:
     return splits[1:] - splits[:-1]
 
 
-def _checked(nested: Sequence[Tensor], values: Tensor) -> list[Tensor]:
+def checked_splits(nested: Sequence[Tensor], values: Tensor) -> list[Tensor]:
     """The splits as int32, with checks that each level stays within the next."""
     totals = [*(splits.size - 1 for splits in nested[1:]), values.shape[0]]
     for splits, total in zip(nested, totals, strict=True):
@@ -70,7 +70,7 @@ def to_tensor(
     row_partition_types: Sequence[str],
 ) -> Tensor:
     """Works out which value goes to each position of the result, one ragged axis at a time."""
-    nested = _checked(_nested_splits(b, partitions, row_partition_types), values)
+    nested = checked_splits(_nested_splits(b, partitions, row_partition_types), values)
     natural = [nested[0].size - 1, *(largest(_lengths(splits)) for splits in nested), *values.shape[1:]]
     asked = entries(shape) if shape.rank else [-1] * len(natural)
     expect(len(asked) == len(natural), f"a ragged tensor of rank {len(natural)} cannot take {len(asked)} sizes")
@@ -87,7 +87,7 @@ def to_tensor(
 
 @lowers("RaggedTensorToSparse")
 def to_sparse(b: Builder, nested: list[Tensor], values: Tensor) -> list[Tensor]:
-    nested = _checked(nested, values)
+    nested = checked_splits(nested, values)
     owners, columns = b.iota(values.size), list[Tensor]()
     for size in reversed(values.shape[1:]):
         divisor = max_dim(size, 1)
@@ -117,7 +117,7 @@ def ranges(b: Builder, starts: Tensor, limits: Tensor, deltas: Tensor, *, Tsplit
 
 @lowers("RaggedGather")
 def gather(b: Builder, nested: list[Tensor], values: Tensor, indices: Tensor, *, Tsplits: DType) -> list[Tensor]:
-    nested = _checked(nested, values)
+    nested = checked_splits(nested, values)
     check_indices(indices, nested[0].size - 1)
     gathered, count = [], indices.shape[0] if indices.rank else 1
     for size in indices.shape[1:]:

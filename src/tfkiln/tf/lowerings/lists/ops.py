@@ -11,6 +11,7 @@ from tfkiln.errors import InvalidError, UnsupportedError
 from tfkiln.ir import OPEN, DType, Op, PartialShape, TensorType
 from tfkiln.ir.dtypes import I32, I64, VARIANT
 from tfkiln.tf.lowering import keep, lowers
+from tfkiln.tf.lowerings.lists.ragged_rows import Rows, holds_ragged
 
 
 @lowers("EmptyTensorList")
@@ -103,8 +104,10 @@ def pop_back(b: Builder, handle: Lowered, element_shape: Tensor, *, element_dtyp
 
 
 @lowers("TensorListStack")
-def stack(b: Builder, handle: Lowered, element_shape: Tensor, *, element_dtype: DType, num_elements: int) -> Tensor:
+def stack(b: Builder, handle: Lowered, element_shape: Tensor, *, element_dtype: DType, num_elements: int) -> Lowered:
     source = as_list(handle, element_dtype)
+    if holds_ragged(source):
+        return Rows(source)
     if num_elements < 0:
         return source.gather(b.iota(b.dim(source.length)), hint_of(element_shape))
     b.check(core.equal(source.length, num_elements), f"this list has {{}} elements, not {num_elements}", source.length)
