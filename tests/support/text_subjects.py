@@ -77,7 +77,14 @@ def editing(x):
     both = tf.stack([x, x[::-1]], 1)
     return [
         [strings.lower(x), strings.upper(x), strings.strip(x), strings.length(x), strings.length(x, "UTF8_CHAR")],
-        [tf.equal(x, "ab"), tf.not_equal(x[:, None], x), x + "!", strings.join([x, "é", x], "/")],
+        [
+            tf.equal(x, "ab"),
+            tf.not_equal("", x),
+            tf.not_equal(x[:, None], x),
+            x + "!",
+            x + "!",
+            strings.join([x, "é", x], "/"),
+        ],
         [strings.reduce_join(both, axes, separator="-") for axes in (0, 1, [1, 0], [0, 1])],
         strings.unsorted_segment_join(both, strings.length(x) % 3, 3, "+"),
         tf.where(strings.length(x) > 3, x, "short"),

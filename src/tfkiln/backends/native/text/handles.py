@@ -6,15 +6,22 @@ from dataclasses import replace
 import numpy as np
 
 from tfkiln.backends.native.text.calls import Out, TextBuilder, calls_text, literal
+from tfkiln.core import Tensor
 from tfkiln.errors import Error
-from tfkiln.ir import Array, Function, Op, Role, TensorType, Value
-from tfkiln.ir.dtypes import I64, STRING, U64
+from tfkiln.ir import NOWHERE, Array, Function, Op, Role, TensorType, Value
+from tfkiln.ir.dtypes import I32, I64, STRING, U64
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 BY_ADDRESS = replace(STRING, bits=128)
 """The dtype of a function's own strings, each a `kiln_string`. It equals `STRING`, and also says how wide they are."""
 
 _IN_POOL = 1 << 31
+
+
+def byte_lengths(x: Tensor) -> Tensor:
+    """Read from the handles, with no kernel. The cast changes nothing once `x` has become uint64."""
+    (handles,) = x.builder.insert("core.cast", [x], [TensorType(U64, x.shape)], {"dtype": U64})
+    return (handles & (_IN_POOL - 1)).astype(I32)
 
 
 def strings_to_handles(function: Function, opening: Op) -> None:
@@ -35,7 +42,7 @@ def strings_to_handles(function: Function, opening: Op) -> None:
 
 
 def _take(b: TextBuilder, argument: Value) -> None:
-    users = list(argument.users)
+    users, b.location = list(argument.users), NOWHERE
     handles = b.each("kiln_take_strings", b.wrap(argument), checks=True)
     for user in users:
         user.replace_operand(argument, handles.value)
@@ -43,7 +50,7 @@ def _take(b: TextBuilder, argument: Value) -> None:
 
 def _give_results(b: TextBuilder) -> list[Value]:
     """These calls come last, since the addresses hold only once the heap has stopped growing."""
-    strings = [result for result in b.function.results if result.type.dtype == STRING]
+    strings = dict.fromkeys(result for result in b.function.results if result.type.dtype == STRING)
     given = {result: b.each("kiln_give_strings", b.wrap(result), checks=True).value for result in strings}
     b.function.body.terminator.set_operands([given.get(result, result) for result in b.function.results])
     return list(given.values())

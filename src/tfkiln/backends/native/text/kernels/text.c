@@ -222,15 +222,17 @@ static kiln_status compact_generation(kiln_text *text, const kiln_generation *ge
 KILN_API kiln_status kiln_collect(kiln_text *text, void *state, int tensors, kiln_handle *const *carried,
                                   const int64_t *counts) {
     kiln_generation *generation = state;
-    if (text->used < generation->collect_at) return KILN_OK;
     int64_t live = 0, handles = 0;
-    for (int tensor = 0; tensor < tensors; handles += counts[tensor++])
+    for (int tensor = 0; tensor < tensors; tensor++)
+        handles += counts[tensor];
+    /* A collection waits until the loop has made as many bytes as it will have to look at. */
+    if (text->used < generation->collect_at + handles * (int64_t)sizeof(kiln_handle)) return KILN_OK;
+    for (int tensor = 0; tensor < tensors; tensor++)
         for (int64_t i = 0; i < counts[tensor]; i++)
             if (is_young(carried[tensor][i], generation)) live += kiln_length_of(carried[tensor][i]);
     if (live <= (text->used - generation->start) / 2)
         KILN_TRY(compact_generation(text, generation, live, tensors, carried, counts));
-    /* The next collection waits until the loop has made as many bytes as it will have to look at. */
-    generation->collect_at = text->used + (text->used - generation->start) + handles + LEAST_GARBAGE;
+    generation->collect_at = text->used + (text->used - generation->start) + LEAST_GARBAGE;
     return KILN_OK;
 }
 

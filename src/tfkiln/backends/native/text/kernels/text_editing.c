@@ -4,20 +4,19 @@
 #include "text_utf8.h"
 
 KILN_API kiln_status kiln_equal_strings(kiln_text *text, int64_t count, const kiln_handle *a, const kiln_handle *b,
-                                        bool *y) {
-    for (int64_t i = 0; i < count; i++)
-        y[i] = kiln_same(kiln_read(text, a[i]), kiln_read(text, b[i]));
+                                        int64_t b_step, bool *y) {
+    for (int64_t i = 0; i < count; i++, b += b_step)
+        y[i] = kiln_length_of(a[i]) == kiln_length_of(*b) && kiln_same(kiln_read(text, a[i]), kiln_read(text, *b));
     return KILN_OK;
 }
 
-KILN_API kiln_status kiln_string_lengths(kiln_text *text, int64_t count, const kiln_handle *x, bool in_bytes,
-                                         int32_t *y) {
+KILN_API kiln_status kiln_count_characters(kiln_text *text, int64_t count, const kiln_handle *x, int32_t *y) {
     for (int64_t i = 0; i < count; i++) {
         const kiln_string string = kiln_read(text, x[i]);
-        int64_t length = string.size;
-        for (int64_t at = 0; !in_bytes && at < string.size; at++)
-            length -= kiln_is_continuation(string.data[at]);
-        y[i] = (int32_t)length;
+        int32_t length = 0;
+        for (int64_t at = 0; at < string.size; at++)
+            length += !kiln_is_continuation(string.data[at]);
+        y[i] = length;
     }
     return KILN_OK;
 }

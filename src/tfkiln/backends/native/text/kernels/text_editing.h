@@ -4,12 +4,12 @@
 
 #include "text.h"
 
+/* With a `b_step` of 0, each of `a` is compared with one string. */
 KILN_API kiln_status kiln_equal_strings(kiln_text *text, int64_t count, const kiln_handle *a, const kiln_handle *b,
-                                        bool *y);
+                                        int64_t b_step, bool *y);
 
-/* In bytes, or else in characters of UTF-8. */
-KILN_API kiln_status kiln_string_lengths(kiln_text *text, int64_t count, const kiln_handle *x, bool in_bytes,
-                                         int32_t *y);
+/* Of UTF-8. */
+KILN_API kiln_status kiln_count_characters(kiln_text *text, int64_t count, const kiln_handle *x, int32_t *y);
 
 KILN_API kiln_status kiln_strip(kiln_text *text, int64_t count, const kiln_handle *x, kiln_handle *y);
 

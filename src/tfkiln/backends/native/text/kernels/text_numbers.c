@@ -6,7 +6,7 @@
 #include "text_wire.h"
 
 /* A double's rounding depends on at most 768 digits, and on whether any that follow are not zero. */
-enum { MOST_DIGITS = 780, LARGEST_EXPONENT = 99999 };
+enum { DIGITS_KEPT = 780, LARGEST_EXPONENT = 99999 };
 
 static bool take_minus(kiln_string *x) { return !kiln_take_tag(x, '+') && kiln_take_tag(x, '-'); }
 
@@ -45,7 +45,7 @@ static bool parse_integer(kiln_string x, kiln_number_type type, void *y, int64_t
 
 /* An integer and an exponent. Written so, without a point, the number means the same to strtod in any locale. */
 typedef struct {
-    char text[MOST_DIGITS + 16];
+    char text[DIGITS_KEPT + 16];
     int length, digits;
     int64_t exponent;
     uint64_t integer; /* If there are few enough digits. */
@@ -61,8 +61,8 @@ static bool read_significand(kiln_string *x, int base, plain_float *number) {
         }
         if (digit_value(c) >= base) break;
         has_digit = true;
-        number->exponent += (number->digits == MOST_DIGITS) - has_point;
-        if (number->digits == MOST_DIGITS) {
+        number->exponent += (number->digits == DIGITS_KEPT) - has_point;
+        if (number->digits == DIGITS_KEPT) {
             has_more |= c != '0';
         } else if (number->digits || c != '0') {
             number->text[number->length++] = (char)c;

@@ -16,6 +16,7 @@ from tfkiln.backends.native.text.calls import (
     single,
     text_kernel,
 )
+from tfkiln.backends.native.text.handles import byte_lengths
 from tfkiln.core import Tensor
 from tfkiln.ir import Op
 from tfkiln.ir.dims import product
@@ -31,14 +32,20 @@ def _broadcast_together(*tensors: Tensor) -> list[Tensor]:
 
 @text_kernel("core.equal", "core.not_equal")
 def compare(b: TextBuilder, x: Tensor, y: Tensor, *, op: Op) -> Tensor:
-    x, y = _broadcast_together(x, y)
-    same = b.each("kiln_equal_strings", x, y, gives=BOOL)
+    if x.rank == 0 and y.constant is None:
+        x, y = y, x
+    if y.rank == 0 and y.constant == b"":  # As in finding padding. This fuses with the loops around it.
+        same = core.equal(byte_lengths(x), 0)
+    elif y.rank == 0:
+        same = b.each("kiln_equal_strings", x, y, 0, gives=BOOL)
+    else:
+        same = b.each("kiln_equal_strings", *_broadcast_together(x, y), 1, gives=BOOL)
     return same if op.kind == "equal" else ~same
 
 
 @text_kernel("tf.StringLength")
 def length(b: TextBuilder, x: Tensor, *, unit: str) -> Tensor:
-    return b.each("kiln_string_lengths", x, unit == "BYTE", gives=I32)
+    return byte_lengths(x) if unit == "BYTE" else b.each("kiln_count_characters", x, gives=I32)
 
 
 @text_kernel("tf.StringStrip")
