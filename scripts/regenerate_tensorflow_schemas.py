@@ -5,6 +5,8 @@ TensorFlow Serving's message types come from the package tensorflow-serving-api.
 Run it after raising the TensorFlow version that the tests use: python scripts/regenerate_tensorflow_schemas.py
 """
 
+import importlib
+import re
 from pathlib import Path
 
 from google.protobuf import descriptor_pb2, text_format
@@ -39,6 +41,8 @@ CONFIGURATIONS = {
     "MonitoringConfig": {"prometheus_config": 'type_name: ".tensorflow.serving.PrometheusConfig"'},
 }
 
+TOKENISERS = re.compile("UTF8$|RegexSplit|Wordpiece|FastBert|Sentencepiece|WhitespaceTokenize.*V2|RoundRobinTrim")
+
 
 def message_types(roots, known=()) -> descriptor_pb2.FileDescriptorSet:
     """The files of `roots` and all that they import, each after its imports, but for those that are `known`."""
@@ -70,9 +74,16 @@ def serving_types() -> descriptor_pb2.FileDescriptorSet:
     return files
 
 
+def registered_ops() -> op_def_pb2.OpList:
+    return op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(pywrap_tf_session.TF_GetAllOpList()))
+
+
 def op_signatures() -> op_def_pb2.OpList:
-    buffer = pywrap_tf_session.TF_GetAllOpList()
-    ops = op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(buffer))
+    """TensorFlow's, and those of tensorflow-text's tokenisers, which importing it registers."""
+    ops = registered_ops()
+    importlib.import_module("tensorflow_text")
+    own = {op.name for op in ops.op}
+    ops.op.extend(op for op in registered_ops().op if op.name not in own and TOKENISERS.search(op.name))
     ops.op.sort(key=lambda op: op.name)
     for op in ops.op:
         for field in ("summary", "description", "deprecation"):

@@ -45,6 +45,9 @@ class Table:
             raise InvalidError("a key is one of the two that this table reserves for empty and deleted slots")
         return listed
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._rows
+
     def size(self) -> int:
         return len(self._rows)
 
