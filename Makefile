@@ -46,6 +46,7 @@ lint: $(VENV)/with-lint $(VENV)/with-all
 fuzz: $(VENV)/with-fuzz $(VENV)/with-test
 	$(BIN)/python fuzz/make_seeds.py build/fuzz
 	for corpus in build/fuzz/*/; do $(BIN)/python fuzz/fuzz.py $${corpus%/} -max_total_time=$(FUZZ_SECONDS) || exit; done
+	$(BIN)/python fuzz/fuzz_text.py build/fuzz-text --seconds $(FUZZ_SECONDS)
 
 # OpenVINO goes in without its dependencies, which leaves out its telemetry.
 benchmark: $(VENV)/with-benchmark

@@ -13,6 +13,7 @@ from tfkiln.ir import OPEN, Array, Block, Function, Module, Op, Region, SymbolRe
 from tfkiln.passes.partition.host_calls import CALLBACK, HOST_CALL
 from tfkiln.passes.randomness import fresh_seed, seed_randomness
 from tfkiln.runtime.callbacks import Callbacks
+from tfkiln.runtime.decoding_ahead import DECODE_AHEAD, DecoderAhead
 from tfkiln.tf.host_ops.environment import Environment
 from tfkiln.tf.host_ops.registry import all_host_ops
 from tfkiln.tf.lowering import all_lowerings, plain
@@ -37,6 +38,8 @@ class Host(Environment):
             return self._callbacks.opening(op, self.kernel)
         if op.name == HOST_CALL:
             return self._callbacks.answering(op)
+        if op.name == DECODE_AHEAD:
+            return DecoderAhead(self.kernel(op.attrs["decoder"]), op.attrs["ahead"])
         if host_op := all_host_ops().get(op.kind):
             return host_op.kernel(op, self)
         return lambda *operands: lower_and_run(op, operands)

@@ -9,6 +9,7 @@ from tfkiln.backends.target import Backend
 from tfkiln.ir import Module, TensorType
 from tfkiln.passes.randomness import fresh_seed, seed_randomness
 from tfkiln.rewrite.passes import Instruments, collector_paused
+from tfkiln.runtime.decoding_ahead import decode_ahead
 from tfkiln.runtime.feeds import taking_any_strings
 from tfkiln.runtime.host import Host
 from tfkiln.runtime.signatures import Build, CompiledSignature
@@ -34,6 +35,7 @@ class Jit:
             function = pipeline.specialise(self.module, name, types, self._instruments)
             taken = [argument.type for argument in function.arguments]
             is_random = seed_randomness(function)
+            decode_ahead(function, backend.threads)
             code = backend.compile(function, self._host.kernel)
         call = (lambda *arrays: code.call(*arrays, fresh_seed())) if is_random else code.call
         call = call if code.takes_any_strings else taking_any_strings(call, taken)

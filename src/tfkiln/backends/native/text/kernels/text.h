@@ -70,7 +70,7 @@ KILN_INLINE kiln_string kiln_stripped(kiln_string x) {
 }
 
 /* Unaligned and little-endian, as every format here is. */
-KILN_INLINE uint64_t kiln_load_bytes(const uint8_t *from, size_t count) {
+KILN_INLINE uint64_t kiln_little_endian(const uint8_t *from, size_t count) {
     uint64_t word = 0;
     memcpy(&word, from, count);
     return word;

@@ -47,7 +47,7 @@ static kiln_status compose_ascii_case(const kiln_text *text, const void *job, in
     uint8_t *to = kiln_extend(out, x.size);
     int64_t at = 0;
     for (; at + 8 <= x.size; at += 8) {
-        const uint64_t flipped = flip_letters(kiln_load_bytes(x.data + at, 8), self->first);
+        const uint64_t flipped = flip_letters(kiln_little_endian(x.data + at, 8), self->first);
         memcpy(to + at, &flipped, 8);
     }
     for (; at < x.size; at++)

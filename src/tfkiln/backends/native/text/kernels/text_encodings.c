@@ -114,7 +114,7 @@ static const char wav_cut_short[] = "the WAV file is cut short";
 static bool read_chunk_header(kiln_string *reader, const uint8_t **name, int64_t *size) {
     kiln_string header;
     if (!kiln_read_bytes(reader, 8, &header)) return false;
-    *name = header.data, *size = (int64_t)kiln_load_bytes(header.data + 4, 4);
+    *name = header.data, *size = (int64_t)kiln_little_endian(header.data + 4, 4);
     return true;
 }
 
@@ -139,11 +139,11 @@ static const char *read_wav_format(kiln_string *reader, int64_t *channels, int64
     }
     if (size != 16 && size != 18) return "only 16-bit PCM WAV files can be decoded";
     if (!kiln_read_bytes(reader, size, &bytes)) return wav_cut_short;
-    *channels = (int64_t)kiln_load_bytes(bytes.data + 2, 2), *rate = (int64_t)kiln_load_bytes(bytes.data + 4, 4);
-    if (kiln_load_bytes(bytes.data, 2) != 1 || kiln_load_bytes(bytes.data + 14, 2) != 16 || !*channels)
+    *channels = (int64_t)kiln_little_endian(bytes.data + 2, 2), *rate = (int64_t)kiln_little_endian(bytes.data + 4, 4);
+    if (kiln_little_endian(bytes.data, 2) != 1 || kiln_little_endian(bytes.data + 14, 2) != 16 || !*channels)
         return "only 16-bit PCM WAV files can be decoded";
-    const bool adds_up = (int64_t)kiln_load_bytes(bytes.data + 12, 2) == 2 * *channels &&
-                         (int64_t)kiln_load_bytes(bytes.data + 8, 4) == 2 * *channels * *rate;
+    const bool adds_up = (int64_t)kiln_little_endian(bytes.data + 12, 2) == 2 * *channels &&
+                         (int64_t)kiln_little_endian(bytes.data + 8, 4) == 2 * *channels * *rate;
     return adds_up ? NULL : "the WAV file's sizes disagree with its rate and its channels";
 }
 
@@ -174,7 +174,7 @@ KILN_API kiln_status kiln_open_wav(kiln_text *text, const kiln_handle *file, int
 }
 
 KILN_INLINE float wav_sample(const uint8_t *samples, int64_t at) {
-    return (float)(int16_t)kiln_load_bytes(samples + 2 * at, 2) * 0x1p-15f;
+    return (float)(int16_t)kiln_little_endian(samples + 2 * at, 2) * 0x1p-15f;
 }
 
 KILN_API kiln_status kiln_decode_wav(kiln_text *text, const int64_t *facts, const kiln_handle *samples, int64_t frames,

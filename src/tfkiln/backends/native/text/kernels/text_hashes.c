@@ -15,7 +15,7 @@ typedef struct {
     uint64_t first, second;
 } farm_pair;
 
-KILN_INLINE uint64_t word_at(const uint8_t *from) { return kiln_load_bytes(from, 8); }
+KILN_INLINE uint64_t word_at(const uint8_t *from) { return kiln_little_endian(from, 8); }
 
 KILN_INLINE uint64_t farm_fold(uint64_t u, uint64_t v, uint64_t factor) {
     return kiln_shift_mix((v ^ kiln_shift_mix((u ^ v) * factor)) * factor) * factor;
@@ -27,7 +27,8 @@ static uint64_t farm_up_to_16(const uint8_t *s, uint64_t size) {
         const uint64_t a = word_at(s) + FARM_2, b = word_at(s + size - 8);
         return farm_fold(rotated_right(b, 37) * factor + a, (rotated_right(a, 25) + b) * factor, factor);
     }
-    if (size >= 4) return farm_fold(size + (kiln_load_bytes(s, 4) << 3), kiln_load_bytes(s + size - 4, 4), factor);
+    if (size >= 4)
+        return farm_fold(size + (kiln_little_endian(s, 4) << 3), kiln_little_endian(s + size - 4, 4), factor);
     if (size == 0) return FARM_2;
     const uint64_t y = s[0] + ((uint64_t)s[size / 2] << 8), z = size + ((uint64_t)s[size - 1] << 2);
     return kiln_shift_mix(y * FARM_2 ^ z * FARM_0) * FARM_2;

@@ -91,7 +91,7 @@ static bool convert_quickly(const plain_float *number, bool is_double, double *v
     if (number->digits > 19 || number->integer >> 53 || number->exponent < -22 || number->exponent > 22) return false;
     const double integer = (double)number->integer;
     *value = number->exponent < 0 ? integer / powers[-number->exponent] : integer * powers[number->exponent];
-    return is_double || (kiln_load_bytes((const uint8_t *)value, 8) & 0x1fffffff) != 0x10000000;
+    return is_double || (kiln_little_endian((const uint8_t *)value, 8) & 0x1fffffff) != 0x10000000;
 }
 
 static bool parse_magnitude(kiln_string x, bool is_double, double *value) {

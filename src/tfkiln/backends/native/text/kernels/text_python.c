@@ -59,7 +59,7 @@ KILN_EXPORTED int kiln_address_objects(PyObject *objects, PyObject *addresses) {
 
 static bool address_padded(const Py_buffer *from, void *to, ptrdiff_t index) {
     kiln_string x = {(const uint8_t *)from->buf + index * from->itemsize, from->itemsize};
-    while (x.size >= 8 && !kiln_load_bytes(x.data + x.size - 8, 8))
+    while (x.size >= 8 && !kiln_little_endian(x.data + x.size - 8, 8))
         x.size -= 8;
     while (x.size && !x.data[x.size - 1])
         x.size--;

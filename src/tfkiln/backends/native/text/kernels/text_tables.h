@@ -8,7 +8,7 @@
 
 /* The last 0 to 7 bytes of a string, without a loop and without reading past them. */
 KILN_INLINE uint64_t kiln_load_tail(const uint8_t *from, int64_t count) {
-    if (count >= 4) return kiln_load_bytes(from, 4) | kiln_load_bytes(from + count - 4, 4) << 8 * (count - 4);
+    if (count >= 4) return kiln_little_endian(from, 4) | kiln_little_endian(from + count - 4, 4) << 8 * (count - 4);
     if (count == 0) return 0;
     return from[0] | (uint64_t)from[count / 2] << 8 * (count / 2) | (uint64_t)from[count - 1] << 8 * (count - 1);
 }
@@ -20,7 +20,7 @@ KILN_INLINE uint64_t kiln_murmur(kiln_string x) {
     const uint64_t factor = KILN_MURMUR_FACTOR;
     uint64_t state = 0xdecafcaffe ^ (uint64_t)x.size * factor;
     for (; x.size >= 8; x.data += 8, x.size -= 8)
-        state = (state ^ kiln_shift_mix(kiln_load_bytes(x.data, 8) * factor) * factor) * factor;
+        state = (state ^ kiln_shift_mix(kiln_little_endian(x.data, 8) * factor) * factor) * factor;
     if (x.size) state = (state ^ kiln_load_tail(x.data, x.size)) * factor;
     return kiln_shift_mix(kiln_shift_mix(state) * factor);
 }
