@@ -70,8 +70,8 @@ def seeds(quick, long):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, long))]
 
 
-def expected(graph):
-    return backend_named("reference").compile(graph.function(), Host(Module()).kernel).call(*graph.arguments)
+def expected(graph, arguments):
+    return backend_named("reference").compile(graph.function(), Host(Module()).kernel).call(*arguments)
 
 
 @pytest.mark.parametrize("seed", seeds(12, 600))
@@ -80,11 +80,13 @@ def test_in_this_process(seed, monkeypatch):
     graph = Graph(seed, has_products=seed % 3 != 0)
     if seed % 4:
         schedule_at_random(monkeypatch, seed)
-    program, wanted = compiler.build_program(graph.function()), expected(graph)
-    results = [load(program, threads)(*graph.arguments) for threads in (1, 2, 3, 4)]
-    for result in results:
-        assert_same(result, wanted, TOLERANCES[graph.dtype.name])
-        assert graph.has_products or all(map(np.array_equal, result, results[0]))
+    program = compiler.build_program(graph.function())
+    runs = [load(program, threads) for threads in (1, 2, 3, 4)]
+    for arguments in (graph.arguments, graph.smaller_arguments()):
+        wanted, results = expected(graph, arguments), [run(*arguments) for run in runs]
+        for result in results:
+            assert_same(result, wanted, TOLERANCES[graph.dtype.name])
+            assert graph.has_products or all(map(np.array_equal, result, results[0]))
 
 
 @pytest.mark.parametrize(
@@ -125,6 +127,6 @@ def test_with_other_compilers_and_processors(toolchain, first, monkeypatch, tmp_
     TOOLCHAINS[toolchain].run(tmp_path, [*macros, "graphs.c", *sorted(unit.sources)])
     with (tmp_path / "answers").open("rb") as answers:
         for graph in graphs:
-            wanted = expected(graph)
+            wanted = expected(graph, graph.arguments)
             results = [np.frombuffer(answers.read(x.nbytes), x.dtype).reshape(x.shape) for x in wanted]
             assert_same(results, wanted, TOLERANCES[graph.dtype.name])

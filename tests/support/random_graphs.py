@@ -19,7 +19,7 @@ from tfkiln.core import Builder
 from tfkiln.core.resizing import resize
 from tfkiln.core.windows import same_padding
 from tfkiln.ir import Block, Function, Region, TensorType
-from tfkiln.ir.dims import evaluate, symbol
+from tfkiln.ir.dims import evaluate, min_dim, symbol
 from tfkiln.ir.dtypes import F16, F32, F64, I8, I16, I32, I64, U8
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 
@@ -44,6 +44,16 @@ class Graph:
         self.shape = tuple(symbol(name) if choose.random() < openness else size for name, size in self.sizes.items())
         self.dtype = choose.choice([F32, F32, F32, F64])
         self.arguments = list(np.random.default_rng(seed).normal(size=(2, *shape)).astype(self.dtype.numpy))
+
+    def smaller_arguments(self):
+        """With other values for the open sizes."""
+        choose, sizes = random.Random(self.seed), self.arguments[0].shape
+        ends = (
+            dim if isinstance(dim, int) else choose.randint(1, size)
+            for dim, size in zip(self.shape, sizes, strict=True)
+        )
+        window = tuple(map(slice, ends))
+        return [x[window] for x in self.arguments]
 
     def function(self):
         """A new one each time, since compiling takes it over."""
@@ -110,7 +120,7 @@ class Graph:
             lambda: core.move_axis(whole, axis, 0) / 16,
             lambda: core.move_axis(x.astype(F32).astype(F16) * y.astype(F32).astype(F16), axis, 0),
             lambda: core.argsort(core.move_axis(self.random.choice([x, whole]), axis, -1)) & 3,
-            lambda: core.top_k(x, min(self.count(x.shape[-1]), self.random.choice([1, 3, 20])))[0],
+            lambda: core.top_k(x, min_dim(x.shape[-1], self.random.choice([1, 3, 20])))[0],
         ]
         return self.random.choice(forms)().astype(self.dtype)
 

@@ -64,7 +64,8 @@ def build_program(function: Function, unit: Unit | None = None) -> Program:
 
 
 def source_text(unit: Unit) -> str:
-    headers = ["kernels", *(["text_kernels"] if "text.c" in unit.sources else []), "generated"]
+    optional = {"fourier.c": "fourier", "ordering.c": "ordering", "text.c": "text_kernels"}
+    headers = ["kernels", *(header for source, header in optional.items() if source in unit.sources), "generated"]
     includes = "".join(f'#include "{header}.h"\n' for header in headers)
     return f"{includes}\n{unit}"
 

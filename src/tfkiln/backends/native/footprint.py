@@ -7,6 +7,7 @@ from tfkiln.analysis.bounds import Bounds
 from tfkiln.backends.native.bufferize.memory import stored_bytes
 from tfkiln.backends.native.export.blockers import library_blockers
 from tfkiln.backends.native.export.contents import compile_module
+from tfkiln.backends.native.schedule.costs import Machine, this_machine
 from tfkiln.backends.native.stages import partition_for_native
 from tfkiln.errors import BlockedError
 from tfkiln.ir import Function, Module, Signature
@@ -14,14 +15,14 @@ from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.passes.randomness import seed_randomness
 
 
-def workspace_bytes(module: Module, given: Mapping[str, int]) -> int:
+def workspace_bytes(module: Module, given: Mapping[str, int], machine: Machine) -> int:
     """Of a C library with one thread: the figure that --static-memory puts in its header."""
     module = clone_module(module)
     for function in module.functions.values():
         seed_randomness(function)
     if blockers := library_blockers(module):
         raise BlockedError("becoming a C library", blockers)
-    contents = compile_module(module, given)
+    contents = compile_module(module, given, machine)
     return contents.fixed_bytes + contents.capacities[0]
 
 
@@ -44,7 +45,9 @@ def _cluster_bytes(function: Function, inputs: Sequence[str], given: Mapping[str
     signature = Signature(function.name, names, tuple(f"result {place}" for place in range(len(function.results))))
     bounds = Bounds(function, names, given)
     known = {name: bound for name, bound in given.items() if name in bounds.names}
-    scratch, *slots = compile_module(Module({function.name: function}, {"main": signature}), known).capacities
+    scratch, *slots = compile_module(
+        Module({function.name: function}, {"main": signature}), known, this_machine()
+    ).capacities
     # A list that had no room reserved grows by half at a time.
     spare = sum(bounds.largest(stored_bytes(op.result)) / 2 for op in function.walk() if op.name == "core.grow")
     return scratch * threads + sum(slots) + int(spare)

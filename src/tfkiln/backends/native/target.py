@@ -99,6 +99,7 @@ class CLibrary(Exporter):
         write_library(module, path, platform, self.name, dict(self.bounds) if is_static else None)
 
     def footprint(self, module: Module) -> int:
+        from tfkiln.backends.native.export.platforms import platform_for
         from tfkiln.backends.native.footprint import workspace_bytes
 
-        return workspace_bytes(module, self.bounds)
+        return workspace_bytes(module, self.bounds, platform_for(self.triple, self.cpu, self.freestanding).machine)

@@ -103,9 +103,10 @@ def literal(element: bytes, dtype: DType) -> str:
         return f"__builtin_complex({', '.join(parts)})"
     number = np.frombuffer(element, dtype.numpy)[0]
     if not dtype.is_float:
-        return "INT64_MIN" if int(number) == -(1 << 63) else f"(({c_type(dtype)}){int(number)}{'u' * (dtype == U64)})"
+        suffix = "u" if dtype == U64 else ""
+        return "INT64_MIN" if int(number) == -(1 << 63) else f"(({c_type(dtype)}){int(number)}{suffix})"
     if math.isfinite(number):
-        return f"({number!s}{'f' * (dtype == F32)})"
+        return f"({number!s}f)" if dtype == F32 else f"({number!s})"
     bits = U32 if dtype == F32 else U64
     return f"KILN_BITCAST({c_type(bits)}, {c_type(dtype)}, {int(number.view(bits.numpy)):#x}u)"
 
@@ -123,7 +124,8 @@ def scalar_form(kind: str, dtype: DType, operands: Sequence[str], source: DType)
     if kind == "cast":
         expression = _cast(operands[0], source, dtype)
     else:
-        suffix, unsigned = "f" * (source in (F32, C64)), "uint64_t" if source.bits > 32 else "uint32_t"
+        suffix = "f" if source in (F32, C64) else ""
+        unsigned = "uint64_t" if source.bits > 32 else "uint32_t"
         expression = _SCALAR[source.kind][kind].format(*operands, f=suffix, u=unsigned, last=source.bits - 1)
     return f"(({c_type(dtype)})({expression}))"
 

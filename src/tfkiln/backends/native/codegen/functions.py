@@ -169,19 +169,19 @@ def _branch(scope: Scope, op: Op) -> None:
 @writes(vocabulary.SIDE_BY_SIDE)
 def _side_by_side(scope: Scope, op: Op) -> None:
     _declare_results(scope, op)
-    strands = ", ".join(_strand(scope, block) for block in op.blocks)
+    regions = ", ".join(_region_function(scope, block) for block in op.blocks)
     settings = f"{len(op.blocks)}, {int(op.attrs['is_small'])}"
-    scope.lines.add(f"KILN_TRY(kiln_side_by_side(thread, (kiln_strand[]){{{strands}}}, {settings}));")
+    scope.lines.add(f"KILN_TRY(kiln_side_by_side(thread, (kiln_region[]){{{regions}}}, {settings}));")
 
 
-def _strand(outer: Scope, block: Block) -> str:
-    """Write `block` as a function of its own, and give the `kiln_strand` that calls it."""
+def _region_function(outer: Scope, block: Block) -> str:
+    """Write `block` as a function of its own, and give the `kiln_region` that calls it."""
     unit, work = outer.unit, block.ops()[:-1]
     symbols = sorted(set().union(*map(symbols_used, work)))
     used = dict.fromkeys(value for op in work for value in values_used(op))
     captured = [value for value in used if value.block is not block and value.constant is None]
     captured += filter(vocabulary.is_scalar, vocabulary.aliased_results(block.terminator))
-    name, scope = f"kiln_strand_{len(unit.functions)}", Scope(unit, outer.memory)
+    name, scope = f"kiln_region_{len(unit.functions)}", Scope(unit, outer.memory)
     parameters = "kiln_context *context, const kiln_thread *thread, const kiln_argument *arguments"
     with scope.sizes.scope(f"static kiln_status {name}({parameters})"):
         scope.lines.add(*_AT_HAND)

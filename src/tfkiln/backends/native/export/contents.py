@@ -11,6 +11,7 @@ from tfkiln.backends.native.codegen.functions import write_function
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.backends.native.export.blockers import needed_initializer
 from tfkiln.backends.native.export.interface import Entry, describe, identifiers
+from tfkiln.backends.native.schedule.costs import Machine
 from tfkiln.backends.native.select import scratch_floats
 from tfkiln.backends.native.stages import lower
 from tfkiln.backends.native.text.lowering import has_heap, lower_text
@@ -60,7 +61,7 @@ class Contents:
         return structs + sum(self.capacities[1:]) + sum(variable.capacity for variable in self.variables)
 
 
-def compile_module(module: Module, bounds: Mapping[str, int] | None) -> Contents:
+def compile_module(module: Module, bounds: Mapping[str, int] | None, machine: Machine) -> Contents:
     """With `bounds`, memory is static."""
     contents, static = Contents(), _StaticMemory(bounds or {})
     named = zip(module.signatures.items(), identifiers(module.signatures, "signature"), strict=True)
@@ -80,7 +81,7 @@ def compile_module(module: Module, bounds: Mapping[str, int] | None) -> Contents
         contents.routines.append(Routine(entry, read, written))
         lower_text(function)  # It brings in sizes that need bounds.
         known = None if bounds is None else Bounds(function, signature.inputs, bounds)
-        memory = lower(function)
+        memory = lower(function, machine=machine)
         labels = [*map(repr, (*signature.inputs, *signature.reads)), "the seed"][: len(function.arguments)]
         write_function(contents.unit, f"kiln_routine_{number}", function, memory, labels)
         if known:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tfkiln.backends.native.compilers import HOST_FLAG
 from tfkiln.backends.native.export.levels import LEVELS, Level, architecture_of
+from tfkiln.backends.native.schedule.costs import ANY_MACHINE, MICROCONTROLLER, Machine
 from tfkiln.errors import Error, check_choice
 
 System = Literal["posix", "android", "windows", "wasm", "freestanding"]
@@ -38,6 +39,11 @@ class Platform:
     system: System
     triple: str | None
     cpu: Level | None
+
+    @property
+    def machine(self) -> Machine:
+        """What loop nests are scheduled for."""
+        return MICROCONTROLLER if self.system == "freestanding" else ANY_MACHINE
 
     @property
     def architecture(self) -> str:

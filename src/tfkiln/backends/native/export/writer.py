@@ -44,7 +44,7 @@ def write_library(
     name, destination = name or library_name(path.resolve().name), Destination(path)
     templates, libraries = _templates(platform), library_files(name, platform)
     destination.refuse_others([*_targets(templates, name).values(), MANIFEST, f"{name}.weights", *libraries])
-    contents = _compile(module, bounds)
+    contents = _compile(module, bounds, platform)
     shipped = _shipped_files(contents, platform)
     compiler, interface = choose_compiler(platform), interface_of(name, contents)
     levels = {} if platform.system == "freestanding" else useful_levels(shipped.values())
@@ -81,12 +81,12 @@ def _shipped_files(contents: Contents, platform: Platform) -> dict[str, str]:
     return shipped
 
 
-def _compile(module: Module, bounds: dict[str, int] | None) -> Contents:
+def _compile(module: Module, bounds: dict[str, int] | None, platform: Platform) -> Contents:
     module = clone_module(module)
     random = [each for each in module.functions.values() if seed_randomness(each)]
     if blockers := library_blockers(module):
         raise BlockedError("becoming a C library", blockers)
-    return replace(compile_module(module, bounds), is_random=bool(random))
+    return replace(compile_module(module, bounds, platform.machine), is_random=bool(random))
 
 
 def _templates(platform: Platform) -> jinja2.Environment:

@@ -15,7 +15,6 @@ from tfkiln.ir import Block, Dim, Op, Value
 from tfkiln.ir.dims import product
 
 _MOST_STAGES = 8
-_LOCAL_BYTES = 16 << 10
 _FEW_ROWS, _LONG_ROW = 4, 1 << 16
 _NARROWEST_TILE, _WIDEST_TILE, _MOST_ROWS = 64, 256, 16
 """The first two count rows that lie in the lanes of vectors, and the last counts rows that are vectors themselves."""
@@ -115,8 +114,8 @@ def _chain(
     tile, rows_in_lanes = _choose_tile(stages, shared, machine)
     sizes = {value: _local_size(value, stages, shared) for value in internal}
     local: dict[Value, int] = {}
-    room, free = _LOCAL_BYTES, list(outputs)
-    for value in sorted(internal, key=lambda value: sizes[value] or _LOCAL_BYTES):
+    room, free = machine.stack_bytes // 2, list(outputs)
+    for value in sorted(internal, key=lambda value: sizes[value] or machine.stack_bytes):
         if (size := sizes[value]) and size * tile * bytes_each(value.type.dtype) <= room:
             local[value] = size * tile
             room -= size * tile * bytes_each(value.type.dtype)

@@ -38,9 +38,16 @@ class Machine:
     level_1_bytes: int
     level_2_bytes: int
 
+    @property
+    def stack_bytes(self) -> int:
+        """For a nest's buffers, which should stay in the first cache."""
+        return min(self.level_1_bytes, 32 << 10)
+
 
 ANY_MACHINE = Machine(32, 32 << 10, 512 << 10)
 """For code that may run anywhere. Its caches are on the small side for a recent processor."""
+MICROCONTROLLER = Machine(16, 2 << 10, 32 << 10)
+"""It may have no cache at all, but its stack is small."""
 
 
 def this_machine() -> Machine:
@@ -98,7 +105,7 @@ class _Estimate:
         if (vector := schedule.vector) is not None:
             self.lanes = machine.vector_bytes // lane_bytes(nest, vector)
             self.trips[vector] = math.ceil(self.sizes[vector] / self.lanes)
-            self.partial = (self.sizes[vector] % self.lanes > 0) / self.trips[vector]
+            self.partial = 1 / self.trips[vector] if self.sizes[vector] % self.lanes else 0
 
     def times(self, loops: frozenset[int]) -> float:
         """How often something that depends on `loops` runs. It leaves the loops inside those, and copies share it."""
@@ -162,7 +169,8 @@ class _Estimate:
             return 0
         loop, width = walked[-1], bytes_each(access.value.type.dtype)
         step = abs(typical(access.position.strides[loop])) * width
-        length = self.schedule.tiles.get(loop) or (loop in self.nest.folded and self.schedule.block) or self.sizes[loop]
+        limit = self.schedule.block if loop in self.nest.folded else self.schedule.tiles.get(loop)
+        length = min(limit or self.sizes[loop], self.sizes[loop])
         in_all = typical(product(access.value.type.shape)) * width
         # Strides are often powers of two, for which a cache has only a few places.
         is_thrashing = step >= _CACHE_LINE and length > 32 and in_all > self.machine.level_1_bytes // 4

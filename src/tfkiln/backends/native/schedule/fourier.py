@@ -124,4 +124,5 @@ def transform_to_real_rows(b: Builder, op: Op) -> Tensor:
     if _fits_in_halves(length):
         return _call(x, "to_reals", length, real_dtype(x.dtype), length)
     negative_frequencies = core.reverse(x[..., 1 : (length + 1) // 2], [-1])
-    return core.real(fft(core.concat([core.conj(x), negative_frequencies], -1))) / length
+    scaled: Tensor = core.real(fft(core.concat([core.conj(x), negative_frequencies], -1))) / length
+    return scaled

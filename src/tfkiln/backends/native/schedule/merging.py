@@ -65,7 +65,7 @@ def gather_nests(seed: Op, admit: Callable[[Nest, bool], bool], may_reorder: boo
             if is_waiting:
                 waiting.append(op)
             is_next = is_next and not is_work
-            patience -= op.role is not Role.CONSTANT
+            patience -= 0 if op.role is Role.CONSTANT else 1
         op = op.next
     return members, waiting[:waiting_before_last]
 

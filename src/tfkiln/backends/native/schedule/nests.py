@@ -179,7 +179,9 @@ class Nest:
     def split(self, loop: int, outer: Dim, inner: Dim) -> Nest:
         extents = [*self.extents[:loop], outer, inner, *self.extents[loop + 1 :]]
         return self.with_loops(
-            extents, self.kept + (loop < self.kept), lambda old: [*old[:loop], old[loop] * inner, *old[loop:]]
+            extents,
+            self.kept + 1 if loop < self.kept else self.kept,
+            lambda old: [*old[:loop], old[loop] * inner, *old[loop:]],
         )
 
     def can_join(self, outer: int) -> bool:
@@ -191,7 +193,9 @@ class Nest:
 
     def joined(self, outer: int) -> Nest:
         extents = [*self.extents[:outer], product(self.extents[outer : outer + 2]), *self.extents[outer + 2 :]]
-        return self.with_loops(extents, self.kept - (outer < self.kept), lambda old: [*old[:outer], *old[outer + 1 :]])
+        return self.with_loops(
+            extents, self.kept - 1 if outer < self.kept else self.kept, lambda old: [*old[:outer], *old[outer + 1 :]]
+        )
 
     def coalesced(self, first: int = 0) -> Nest:
         """With the loops from `first` on joined wherever that is possible."""

@@ -146,7 +146,8 @@ def _final_step(nest: Nest, folded: list[Dim], partial_loads: dict[int, list[Nod
 def _with_broadcasts_expanded(nest: Nest, op: Op) -> list[Nest]:
     """Joins a short last loop to the one before it, by first spelling out the small operands that keep them apart."""
     outer, inner = nest.kept - 2, nest.kept - 1
-    if outer < (nest.ragged is not None) or any(node.kind == "index" for node in nest.nodes):
+    first_free = 0 if nest.ragged is None else 1
+    if outer < first_free or any(node.kind == "index" for node in nest.nodes):
         return [nest]
     run, joined = nest.extents[inner], product(nest.extents[outer : nest.kept])
     longest_run = _SHORT_LOOP if nest.folds else _SHORT_LOOP // 4 - 1

@@ -43,7 +43,7 @@ _TERMS_IN_A_BLOCK = 32
 """Each lane adds up about this many floats plainly. The blocks are then added with compensation."""
 _ROWS_IN_A_BLOCK = 8
 """Walking down columns reads this many streams at once, which a cache has places for even at a stride of 4,096."""
-_PRODUCT_ROWS, _PRODUCT_VECTORS, _PRODUCT_DEPTH = 6, 2, 128
+_PRODUCT_ROWS, _PRODUCT_VECTORS = 6, 2
 
 
 def merge_and_split(function: Function, machine: Machine) -> None:
@@ -148,7 +148,7 @@ def _whole_vectors(nest: Nest, vector: int, elements: int) -> int:
 def _with_packing(nest: Nest, spans: Sequence[Dim], schedule: Schedule, machine: Machine) -> Schedule:
     """Packs the accesses that are not contiguous along the vector loop, as far as they fit in the first cache."""
     assert schedule.vector is not None
-    packed, room = [], min(machine.level_1_bytes, 32 << 10)
+    packed, room = [], machine.stack_bytes
     for access in dict.fromkeys(nest.accesses):
         rows = packed_rows(nest, spans, schedule, access)
         if rows and (access.position.strides[schedule.vector] != 1 or is_product(nest)):
@@ -168,7 +168,7 @@ def _maps(nest: Nest, spans: Sequence[Dim], loops: Sequence[int], vector: int, m
         yield Schedule(tuple(loops), vector, peels=peels)
         return
     other = max(others, key=others.count)
-    elements = min(machine.level_1_bytes, 32 << 10) // 2 // lane_bytes(nest, vector) // max(len(strided), 1)
+    elements = machine.stack_bytes // 2 // lane_bytes(nest, vector) // max(len(strided), 1)
     rows = max(min(typical(spans[other]), 64 if elements >= 4096 else 32), 1)
     tiles = {other: rows, vector: _whole_vectors(nest, vector, min(elements // rows, 512))}
     if typical(spans[vector]) < tiles[vector] // 2 and isinstance(spans[vector], int):
@@ -207,11 +207,13 @@ def _across(
     width, terms, order = lane_bytes(nest, vector), product(spans[nest.kept :]), _innermost(loops, vector)
     vectors = typical(spans[vector]) * width // machine.vector_bytes
     if is_product(nest) and (rows := _sharing_loop(nest, spans, loops, vector)) is not None:
-        depth = max(typical(terms), 1)
-        height = min(max(machine.level_2_bytes // 2 // (depth * width) // _PRODUCT_ROWS, 16), 24) * _PRODUCT_ROWS
-        tiles = {rows: height, vector: _PRODUCT_VECTORS * WIDEST_VECTOR_BYTES // width}
+        columns = _PRODUCT_VECTORS * WIDEST_VECTOR_BYTES // width
+        # A block of the packed operand takes half of the stack. The rows of the other should stay in the second cache.
+        block = machine.stack_bytes // 2 // (columns * width)
+        height = min(max(machine.level_2_bytes // 2 // (max(typical(terms), 1) * width), block * 3 // 4), block)
+        tiles = {rows: max(height // _PRODUCT_ROWS, 1) * _PRODUCT_ROWS, vector: columns}
         unroll = {rows: min(_PRODUCT_ROWS, typical(spans[rows])), vector: max(min(_PRODUCT_VECTORS, vectors), 1)}
-        tiled = Schedule(_innermost(loops, rows, vector), vector, tiles, unroll, _PRODUCT_DEPTH)
+        tiled = Schedule(_innermost(loops, rows, vector), vector, tiles, unroll, block)
         if not isinstance(spans[rows], int):
             for_one_row = cheapest_schedule(nest, [*spans[:rows], 1, *spans[rows + 1 :]], loops, machine)
             tiled = replace(tiled, if_short=(rows, for_one_row))
@@ -220,10 +222,10 @@ def _across(
     unroll = {vector: _copies(nest, vectors)}
     if isinstance(terms, int) and terms <= _TERMS_IN_A_BLOCK:
         yield Schedule(order, vector, unroll=unroll)
-        tile = _whole_vectors(nest, vector, min(4096 // max(terms, 1), 256))
+        tile = _whole_vectors(nest, vector, min(machine.stack_bytes // 2 // width // max(terms, 1), 256))
         yield _with_packing(nest, spans, Schedule(order, vector, {vector: tile}, unroll), machine)
         return
-    tile = _whole_vectors(nest, vector, machine.level_1_bytes // 8 // width // len(nest.folds))
+    tile = _whole_vectors(nest, vector, machine.stack_bytes // 8 // width // len(nest.folds))
     is_narrow = isinstance(spans[vector], int) and vectors <= 2 * _ACCUMULATORS
     yield Schedule(order, vector, {vector: tile}, unroll, _TERMS_IN_A_BLOCK if is_narrow else _ROWS_IN_A_BLOCK)
 

@@ -72,7 +72,8 @@ def stage_spans(chain: Chain, stage: Nest) -> tuple[Dim, ...]:
 
 def stage_loops(chain: Chain, stage: Nest) -> list[int]:
     """The kept loops that a stage runs itself."""
-    return list(range(chain.shared - (chain.shared > 0 and chain.tile > 1), stage.kept))
+    is_tiled = chain.shared > 0 and chain.tile > 1
+    return list(range(chain.shared - 1 if is_tiled else chain.shared, stage.kept))
 
 
 def vector_nodes(nest: Nest, loop: int) -> set[int]:
@@ -124,4 +125,7 @@ def packed_rows(nest: Nest, spans: Sequence[Dim], schedule: Schedule, access: Ac
     if any(store.room != 0 or nest.folds for store in stores) or (nest.folds and other < nest.kept):
         return None
     most = schedule.tiles.get(other) or schedule.block or spans[other]
+    span = spans[other]
+    if isinstance(most, int) and isinstance(span, int):
+        most = min(most, span)
     return (other, most) if isinstance(most, int) and most > 0 else None

@@ -233,20 +233,20 @@ KILN_API kiln_status kiln_fail(kiln_context *context, kiln_status status, const 
 }
 #endif
 
-static void run_strand(const kiln_thread *thread, const void *job, ptrdiff_t index) {
-    kiln_strand *strand = (kiln_strand *)job + index;
-    strand->status = strand->run(strand->context, thread, strand->arguments);
+static void run_region(const kiln_thread *thread, const void *job, ptrdiff_t index) {
+    kiln_region *region = (kiln_region *)job + index;
+    region->status = region->run(region->context, thread, region->arguments);
 }
 
-KILN_API kiln_status kiln_side_by_side(const kiln_thread *thread, kiln_strand *strands, int count, bool are_small) {
+KILN_API kiln_status kiln_side_by_side(const kiln_thread *thread, kiln_region *regions, int count, bool are_small) {
     if (are_small || !thread->pool || thread->pool->threads <= count)
-        kiln_run(thread, run_strand, strands, count);
+        kiln_run(thread, run_region, regions, count);
     else
         for (int i = 0; i < count; i++)
-            run_strand(thread, strands, i);
+            run_region(thread, regions, i);
     for (int i = 0; i < count; i++)
-        KILN_TRY(strands[i].status);
-    return kiln_poll(strands->context);
+        KILN_TRY(regions[i].status);
+    return kiln_poll(regions->context);
 }
 
 KILN_API double kiln_now(void) { return 1e-9 * (double)kiln_nanoseconds(false); }

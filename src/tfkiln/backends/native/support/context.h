@@ -58,8 +58,8 @@ typedef struct {
     kiln_host_function *call_host;          /* It gets the cancellation's `user`. */
     kiln_result_allocator *allocate_result; /* It gets the cancellation's `user`, and may be NULL. */
     const void *const *constants;
-    double *seconds;  /* For each step, if the code was generated to time them. */
-    kiln_flag lock;   /* Loops that run side by side may both grow a slot, or both fail. */
+    double *seconds; /* For each step, if the code was generated to time them. */
+    kiln_flag lock;  /* Loops that run side by side may both grow a slot, or both fail. */
     char message[KILN_MESSAGE_BYTES];
 } kiln_context;
 
@@ -117,7 +117,7 @@ typedef struct {
 KILN_API __attribute__((cold)) kiln_status kiln_fail(kiln_context *context, kiln_status status, const char *message,
                                                      int count, const kiln_shown *shown);
 
-/* Generated loops and strands take an array of these. */
+/* Generated loops and regions take an array of these. */
 typedef union {
     const void *from;
     void *to;
@@ -129,10 +129,10 @@ typedef struct {
     kiln_context *context;
     const kiln_argument *arguments;
     kiln_status status;
-} kiln_strand;
+} kiln_region;
 
-/* Gives each strand one thread, unless they are large and that would leave threads idle. */
-KILN_API kiln_status kiln_side_by_side(const kiln_thread *thread, kiln_strand *strands, int count, bool are_small);
+/* Gives each region one thread, unless they are large and that would leave threads idle. */
+KILN_API kiln_status kiln_side_by_side(const kiln_thread *thread, kiln_region *regions, int count, bool are_small);
 
 KILN_API double kiln_now(void);
 

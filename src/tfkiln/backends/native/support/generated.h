@@ -6,9 +6,7 @@
 #include "context.h"
 #include "elements.h"
 #include "float_math.h"
-#include "fourier.h"
 #include "nests.h"
-#include "ordering.h"
 #include "sizes.h"
 
 #define KILN_LOOP static __attribute__((noinline)) void

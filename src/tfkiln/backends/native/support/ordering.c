@@ -71,8 +71,8 @@ KILN_INLINE void deal(const uint64_t *items, ptrdiff_t count, int shift, uint32_
 }
 
 /* From the lowest digit up, back and forth between `a` and `b`. Gives the one that the items end in. */
-static __attribute__((nonnull)) uint64_t *sort_by_digits(uint64_t *a, uint64_t *b, ptrdiff_t count, int digits,
-                                                         int digit_bits) {
+static __attribute__((nonnull, noinline)) uint64_t *sort_by_digits(uint64_t *a, uint64_t *b, ptrdiff_t count,
+                                                                   int digits, int digit_bits) {
     uint32_t places[1 << WIDEST_DIGIT];
     const uint32_t mask = (1u << digit_bits) - 1;
     for (int shift = 32; digits-- > 0; shift += digit_bits) {
