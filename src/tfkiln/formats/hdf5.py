@@ -8,10 +8,11 @@ import importlib.util
 import json
 import math
 import os
-import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -34,8 +35,11 @@ def most_unpacked(packed_bytes: int) -> int:
 class Hdf5File:
     """`groups` gives each group's attributes. Paths have no leading slash. `shown` names the file in messages."""
 
-    def __init__(self, file: BinaryIO, shown: str | Path, most_bytes: int) -> None:
-        self._file, self._shown = file, shown
+    def __init__(
+        self, file: BinaryIO, shown: str | Path, most_bytes: int, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        """`meanwhile` is work to do while the other process starts."""
+        self._file, self._shown, self._meanwhile = file, shown, meanwhile
         header, _, self._unpacked = self._listing(most_bytes).partition(b"\n")
         listed = json.loads(header)
         if "refusal" in listed:
@@ -49,10 +53,12 @@ class Hdf5File:
         # -P and the filter keep the current folder, where a model may have brought Python files, off the path.
         command = [sys.executable, "-P", "-m", "tfkiln.formats.hdf5_listing", str(self._file.name), str(most_bytes)]
         environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-        if done.returncode:
+        with Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL) as lister:
+            self._meanwhile()
+            listing, _ = lister.communicate()
+        if lister.returncode:
             raise self.damaged()
-        return done.stdout
+        return listing
 
     def damaged(self) -> Error:
         return Error(f"{self._shown} is damaged or cut short. Copy or download it again.")

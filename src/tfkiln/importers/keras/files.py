@@ -19,6 +19,7 @@ from tfkiln.formats.hdf5 import Hdf5File
 from tfkiln.formats.protos import read_bytes
 from tfkiln.importers.identifying import is_keras_architecture
 from tfkiln.importers.locating import KERAS_CONFIG, KERAS_METADATA, KERAS_WEIGHTS, architectures_in, weights_beside
+from tfkiln.tf.lowering import all_lowerings
 
 LARGEST_TEXT_BYTES = 1 << 26
 """For an architecture or a vocabulary."""
@@ -71,7 +72,7 @@ def _sole_weights(architecture: Path) -> Path:
 def _hdf5(path: Path, stack: ExitStack) -> Hdf5File:
     if read_bytes(path, len(hdf5.SIGNATURE)) != hdf5.SIGNATURE:
         raise Error(f"{path} is not an HDF5 file. Give the .h5 file that Keras's save_weights wrote.")
-    return Hdf5File(stack.enter_context(path.open("rb")), path, hdf5.most_unpacked(path.stat().st_size))
+    return Hdf5File(stack.enter_context(path.open("rb")), path, hdf5.most_unpacked(path.stat().st_size), all_lowerings)
 
 
 def _whole_hdf5(path: Path, weights: Path | None, stack: ExitStack) -> Saved:
@@ -144,7 +145,7 @@ def _archive(path: Path, weights: Path | None, stack: ExitStack) -> Saved:
         with unpacking(), archive.open(members[KERAS_WEIGHTS]) as packed:
             shutil.copyfileobj(packed, copy, 1 << 20)
         copy.flush()
-        file = Hdf5File(copy, path, most_bytes)
+        file = Hdf5File(copy, path, most_bytes, all_lowerings)
     return Saved(architecture, _version(metadata.get("keras_version"), path), file, lambda at: member(f"assets/{at}"))
 
 
