@@ -65,7 +65,7 @@ def main() -> int:
         write_seeds(SUBJECTS[name], folder / "corpus")
         limits = [f"-max_total_time={arguments.seconds}", "-max_len=2048", "-timeout=10"]
         done = subprocess.run(["./fuzzer", *limits, "corpus"], cwd=folder, capture_output=True, errors="replace")
-        print(f"{name}: {done.stderr[-6000:] if done.returncode else done.stderr.splitlines()[-1]}", flush=True)
+        print(f"{name}: {done.stderr[-12000:] if done.returncode else done.stderr.splitlines()[-1]}", flush=True)
         failed += [name] if done.returncode else []
     print(f"findings in: {', '.join(failed)}" if failed else "no findings")
     return bool(failed)

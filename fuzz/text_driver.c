@@ -5,6 +5,9 @@
 
 enum { MOST_STRINGS = 4, MOST_BYTES = 16 << 20 };
 
+static void *allocate_block(void *user, size_t bytes) { return malloc(bytes); }
+static void release_block(void *user, void *block) { free(block); }
+
 /* An arena would hide an overrun from ASan. Here each buffer is a block of exactly its size, and the heap of strings
  * moves whenever it grows, so that a stale pointer shows too. */
 KILN_API kiln_status kiln_reserve(kiln_context *context, int number, int64_t bytes, int64_t kept) {
@@ -27,7 +30,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         if (!mark) break;
     }
     subject_model *model;
-    if (subject_create(&(subject_options){.threads = 1}, &model)) abort();
+    const subject_options options = {.threads = 1, .allocate = allocate_block, .release = release_block};
+    if (subject_create(&options, &model)) abort();
     subject_serving_default_outputs outputs;
     subject_run_serving_default(model, &(subject_serving_default_inputs){{strings, {count}}}, &outputs);
     subject_destroy(model);
