@@ -36,7 +36,7 @@ class Endless(tf.Module):
         return {"y": self.loop(x, lambda y: tf.tanh(y @ tf.ones([8, 8])))}
 
     def host(self, x):
-        return {"y": self.loop(x, lambda y: tf.strings.to_number(tf.strings.upper(tf.as_string(tf.sin(y)))))}
+        return {"y": self.loop(x, lambda y: tf.strings.to_number(tf.io.decode_compressed(tf.as_string(tf.sin(y)))))}
 
 
 @pytest.fixture(scope="module")

@@ -85,7 +85,7 @@ def platform_for(triple: str | None, cpu: str | None, freestanding: bool) -> Pla
         raise Error(f"{triple!r} is not a target triple. Write it as --triple aarch64-linux-gnu.")
     if cpu == "native":
         raise Error(f"--cpu native means this machine, and --triple {triple} another. Name a level, or leave it out.")
-    system = next((system for pattern, system in _SYSTEMS.items() if re.search(pattern, triple)), "posix")
+    system: System = next((each for pattern, each in _SYSTEMS.items() if re.search(pattern, triple)), "posix")
     if freestanding and system != "freestanding":
         raise Error(f"{triple} has an operating system. With --freestanding, give one such as thumbv7em-none-eabihf.")
     architecture, *rest = (part for part in triple.split("-") if part not in ("unknown", "pc", "w64", "apple"))
