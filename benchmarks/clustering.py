@@ -51,7 +51,7 @@ def whole_graph(path):
         del node.attr["index"]
     effects = [node.name for node in graph.node if node.op in op_registry() and not op_registry()[node.op].output_arg]
     outputs = [f"{node.name}:0" for node in results] + effects
-    module = pipeline.to_core(import_meta_graph(graph, message_class("MetaGraphDef")(), outputs=outputs))
+    module = pipeline.to_optimised_core(import_meta_graph(graph, message_class("MetaGraphDef")(), outputs=outputs))
     return module.functions[module.signatures["serving_default"].function]
 
 

@@ -1,7 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -51,12 +50,13 @@ def test_fine_tuning_on_litert_lowers_the_loss():
     assert last < first / 2
 
 
-def test_the_walkthrough_shows_what_the_compiler_does():
-    page = runpy.run_path(ROOT / "scripts/generate_walkthrough.py")["page"]()
-    assert page == next(ROOT.glob("docs/**/walkthrough.md")).read_text(), "run scripts/generate_walkthrough.py"
+@pytest.mark.parametrize(("script", "name"), [("generate_walkthrough", "walkthrough"), ("generate_core_table", "core")])
+def test_a_generated_page_is_up_to_date(script, name):
+    done = subprocess.run([sys.executable, ROOT / f"scripts/{script}.py"], capture_output=True, text=True, check=True)
+    assert done.stdout == next(ROOT.glob(f"docs/**/{name}.md")).read_text(), f"run scripts/{script}.py"
 
 
-def test_the_manuals_back_ends_work_once_they_are_in_the_table(tmp_path, monkeypatch):
+def test_the_manuals_back_ends_work_once_they_are_in_the_table(tmp_path, monkeypatch, capsys):
     page, defined = next(ROOT.glob("docs/**/adding-a-back-end.md")).read_text(), {"__name__": "builtins"}
     for code in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         exec(code, defined)
@@ -66,6 +66,8 @@ def test_the_manuals_back_ends_work_once_they_are_in_the_table(tmp_path, monkeyp
     for keep in (False, True):
         model.convert(tmp_path / "model.ops", keep_composites=keep)
         assert ("core.clamp" in (tmp_path / "model.ops").read_text()) == keep
+    defined["describe"](next(iter(model._core().functions.values())).body, {}, {"arg0_0": 2})
+    assert "div ['v3', 'v5'] {} [[2, 64]]" in capsys.readouterr().out
     run = model.compile("pointwise")
     np.testing.assert_array_equal(run(x)["output_0"], model.compile("reference")(x)["output_0"])
     assert "Sum" in run.host_ops and "Sub" not in run.host_ops

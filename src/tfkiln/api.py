@@ -122,7 +122,7 @@ class Model:
     def _core(self) -> Module:
         from tfkiln import pipeline
 
-        return pipeline.to_core(self._module, self._instruments)
+        return pipeline.to_optimised_core(self._module, self._instruments)
 
 
 def _remade(recipe: ModelRecipe) -> Model:
@@ -157,7 +157,7 @@ def load(
     weights_file = Path(weights).absolute() if weights else None
     selection = Selection(signature, tags, inputs, outputs, dict(shapes or {}), weights_file)
     program = Program(Source.open(Path(path), selection))
-    if not cache.knows(program):  # One that it knows was imported without fault before, and may not be needed.
+    if not cache.knows(program):  # A cached model is known to be valid, and may never need importing.
         program.module()
     return Model(program)
 

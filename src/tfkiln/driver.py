@@ -40,7 +40,7 @@ def convert(program: Program, exporter: Exporter, settings: Settings, path: Path
 
 
 def compile(program: Program, backend: Backend, settings: Settings, allow_read: Sequence[str | Path] = ()) -> Jit:
-    """Go only as far as the signatures must go together. `Jit` takes each one on when it is first called."""
+    """Run the steps that need the whole module. `Jit` runs the rest for each signature, when it is first called."""
     module = clone_module(program.module())
     copy_weights(module)
     if settings.changes_core:
@@ -90,7 +90,7 @@ def quantize(core: Module, target: Target, settings: Settings) -> Module:
 
 
 def budget_candidates(program: Program, core: Module, target: Target, settings: Settings) -> Iterator[Module]:
-    """The candidates for a budget. Their order does not depend on it, so the one that a refusal names can be met."""
+    """These are the same for every budget, so the lowest one that a refusal reports can really be met."""
     yield from leaner_forms(core, target.bounds)
     if program.gradients and any(op.role is Role.LOOP for op in program.module().walk()):
         checkpointed = differentiate(program.source, program.gradients, checkpoint_within=target.bounds)

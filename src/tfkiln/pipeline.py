@@ -74,7 +74,7 @@ def lower(prepared: Module, instruments: Instruments | None = None, keep_unknown
 
 
 def optimise(core: Module, instruments: Instruments | None = None) -> Module:
-    """Takes `core` over."""
+    """In place."""
     if core.stage is Stage.CORE:
         for signature in core.entry_points():
             _optimise(core.functions[signature.function], instruments)
@@ -83,7 +83,7 @@ def optimise(core: Module, instruments: Instruments | None = None) -> Module:
     return core
 
 
-def to_core(module: Module, instruments: Instruments | None = None) -> Module:
+def to_optimised_core(module: Module, instruments: Instruments | None = None) -> Module:
     """All three stages, for no target in particular."""
     return optimise(lower(prepare(module, instruments), instruments), instruments)
 

@@ -10,7 +10,7 @@ from support.known_failures import tflite_refuses
 from tensorflow import raw_ops as raw
 from tensorflow.compiler.tf2xla.python import xla
 
-from tfkiln.pipeline import to_core
+from tfkiln.pipeline import to_optimised_core
 
 
 def test_shapes():
@@ -109,7 +109,7 @@ def test_slices_at_positions_from_sizes():
 def test_a_start_from_data_binds_no_size():
     inputs = normal(5, 6), np.int32(1)
     with exported(lambda x, i: [x[i], tf.slice(x, [i, 0], [2, -1])], inputs, "static") as (_, model, __):
-        module = to_core(model()._module)
+        module = to_optimised_core(model()._module)
     assert not any(op.binds for op in module.walk())
 
 

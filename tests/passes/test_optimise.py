@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.core_programs import traced
 
 from tfkiln import Error, core
 from tfkiln.backends.reference.interpreter import Interpreter
@@ -17,6 +18,7 @@ from tfkiln.ir.dtypes import F32, I32
 from tfkiln.ir.verifier import verify_function
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.optimise import OPTIMISATIONS
+from tfkiln.rewrite.rules import Rules
 
 SIZES = {"n": 3, "t": 4}
 
@@ -236,3 +238,14 @@ def test_random_programs_keep_their_answers(choices):
         return [made[-1], made[len(made) // 2]]
 
     assert len(optimised(program, (2, 3, 4)).results) == 2
+
+
+def test_rules_that_undo_each_other_are_named():
+    rules = Rules()
+
+    @rules.on("cos")
+    def mirror(b, op):
+        return core.cos(-b.operands(op)[0])
+
+    with pytest.raises(AssertionError, match="do not end: mirror"):
+        rules.apply(traced(lambda b, x: core.cos(x), np.float32([1])))

@@ -4,8 +4,8 @@ import numpy as np
 from support.core_programs import traced
 
 from tfkiln import core
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import constant, node, number, one_of, var
+from tfkiln.rewrite.rules import Rules
 
 X = np.ones((2, 3), np.float32)
 x, y = var("x"), var("y")

@@ -79,7 +79,7 @@ def gradient_of(function):
 
 def core_of(function, *inputs):
     with exported(function, inputs, "open") as (_, model, _):
-        (lowered,) = pipeline.to_core(model()._module).functions.values()
+        (lowered,) = pipeline.to_optimised_core(model()._module).functions.values()
     return lowered
 
 

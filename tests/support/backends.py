@@ -1,5 +1,7 @@
 """Every way of running a model. Each gives a function from a feed to the outputs."""
 
+from tfkiln.backends.table import BACKENDS
+
 
 def _in_process(backend):
     return lambda model, scratch: model.compile(backend)
@@ -17,10 +19,5 @@ def _litert(model, scratch):
     return litert_runner(scratch / "model.tflite")
 
 
-RUNNERS = {
-    "reference": _in_process("reference"),
-    "xla": _in_process("xla"),
-    "native": _in_process("native"),
-    "tflite": _litert,
-}
+RUNNERS = {**{key: _in_process(key) for key in reversed(BACKENDS)}, "tflite": _litert}
 CHOSEN = list(RUNNERS)

@@ -118,7 +118,7 @@ class Backend(Target):
 
     @abstractmethod
     def compile(self, function: Function, host: HostKernels) -> Executable:
-        """Takes `function`, which is optimised core, over."""
+        """`function` is optimised core. It may be modified, so the caller does not use it again."""
 
     def expect(self, module: Module) -> None:
         """Says that this imported module is on its way, so that work which does not depend on its passes can begin."""

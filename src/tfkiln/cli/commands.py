@@ -120,7 +120,9 @@ def convert(
     ] = None,
     integer_only: Annotated[bool, typer.Option("--integer-only", help="int8: refuse to leave any float.")] = False,
     io_type: Annotated[str, typer.Option(help="int8: `int8` for inputs and outputs too.")] = "float32",
-    memory_budget: Annotated[int | None, typer.Option(min=1, metavar="BYTES", help="Recompute to fit.")] = None,
+    memory_budget: Annotated[
+        int | None, typer.Option(min=1, metavar="BYTES", help="Rematerialise to fit. Needs --bound.")
+    ] = None,
     **target_options: Any,
 ) -> None:
     """Write the model as TFLite, a C library, StableHLO, a SavedModel, a GraphDef or MLIR."""

@@ -16,6 +16,9 @@ _OPTIONS = {
     for key, exporter in EXPORTERS.items()
 }
 _FIELDS = {name: field for options in _OPTIONS.values() for name, field in options.items()}
+assert all(
+    field.default == _FIELDS[name].default for options in _OPTIONS.values() for name, field in options.items()
+), "two exporters have an option of one name, and so one flag, but give it different defaults"
 
 
 def with_target_flags(command: _Command) -> _Command:

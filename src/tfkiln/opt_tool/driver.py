@@ -14,6 +14,7 @@ from tfkiln.errors import Error
 from tfkiln.ir import Module
 from tfkiln.ir.text import parse_module, write_module
 from tfkiln.ir.text.literals import NESTED
+from tfkiln.ir.verifier import verify
 from tfkiln.opt_tool import diagnostics
 from tfkiln.opt_tool.native_passes import describe
 from tfkiln.opt_tool.pipeline_flags import STAGES, PipelineFlag
@@ -96,6 +97,8 @@ class _Session:
             if texts:
                 return "".join(texts)
             self._dump(module, "after", flag.name)
+            if "verify-each" in self.settings.switches and isinstance(flag, PipelineFlag) and flag.group != "native":
+                verify(module)
         for each in modules:
             encode_attributes(each)
         if self.settings.schedule.stage and module.assets:

@@ -15,6 +15,7 @@ SWITCHES = {
     "verify-diagnostics": "Succeed only if the errors are those that `expected-error` comments announce.",
     "mlir-print-ir-after-all": "Print the module to standard error after each pass.",
     "mlir-print-ir-before-all": "Print the module to standard error before each pass.",
+    "verify-each": "Run the verifier after each of the compiler's own passes on `tf.*` ops and on core.",
     "mlir-print-debuginfo": "Print each op's location.",
     "mlir-timing": "Print each pass's time to standard error.",
     "list-passes": "List the passes and their options.",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.ir import Function, Op
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 
 def legalise(function: Function, accepts: Callable[[Op], bool]) -> bool:

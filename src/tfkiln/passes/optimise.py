@@ -8,8 +8,8 @@ from tfkiln.passes.simplify import activations, algebra, composites, layout_rule
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.passes.simplify.forwarding import forward_invariants
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.passes import FunctionPass
+from tfkiln.rewrite.rules import Rules
 
 SIMPLIFICATIONS = Rules(algebra.rules, layout_rules.rules, slice_rules.rules, rules.rules)
 

@@ -11,7 +11,7 @@ from tfkiln.core.random import Philox, joined
 from tfkiln.ir import Array, Block, Function, Op, Role, TensorType, Value
 from tfkiln.ir.dtypes import U32, U64
 from tfkiln.passes.loops.carried_values import carry, set_yielded
-from tfkiln.rewrite.driver import fitted
+from tfkiln.rewrite.rules import fitted
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 """Its multiples lie far apart, so the streams of nested loops do not meet."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfkiln.api import load, load_library
+from tfkiln.backends.table import EXPORTERS
 from tfkiln.core.quantized import Grid
 from tfkiln.errors import Error, import_extra
 from tfkiln.ir import Array
@@ -56,6 +57,9 @@ def exported_signatures(artifact: Path) -> dict[str, ExportedSignature]:
         return _on_xla(artifact)
     if artifact.suffix == ".tflite":
         return _on_litert(artifact)
+    for exporter in EXPORTERS.values():
+        if artifact.suffix in exporter.suffixes and artifact.suffix not in (".pb", ".pbtxt", ".mlir", ".stablehlo"):
+            raise Error(f"verify cannot run the files of the {exporter.key} target. Compare them in their own runtime.")
     compiled = load_library(artifact) if is_library(artifact) else load(artifact).compile("reference")
     port = ":0" if artifact.suffix in (".pb", ".pbtxt") else ""
     return {key: ExportedSignature(call, port) for key, call in compiled.signatures.items()}

@@ -40,7 +40,7 @@ def _with_its_scales(layer: Op) -> Value:
 
 
 class _Watched:
-    """Takes a core module over."""
+    """Modifies the core module that it is given."""
 
     def __init__(self, module: Module) -> None:
         self._seen: dict[str, list[Array]] = {}

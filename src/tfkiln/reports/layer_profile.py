@@ -46,7 +46,7 @@ def core_function(model: Model, feed: Feed) -> tuple[Function, list[Array]]:
 
 
 def executions(function: Function, arrays: Sequence[Array]) -> list[tuple[Op, Sizes]]:
-    """Takes `function` over and interprets it, to see which ops run, how often, and on what sizes."""
+    """Modifies `function` and interprets it, to see which ops run, how often, and on what sizes."""
     ran: list[tuple[Op, Sizes]] = []
     Interpreter(function, observe=lambda op, sizes: ran.append((op, dict(sizes))))(*arrays)
     return ran

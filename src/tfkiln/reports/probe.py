@@ -23,7 +23,7 @@ define("disturb", same_type, evaluate=lambda x, by: by(x), pure=False)
 
 
 class Probe:
-    """Takes a core module over."""
+    """Modifies the core module that it is given."""
 
     def __init__(self, module: Module) -> None:
         self.lookups: dict[Op, list[Array]] = {}

@@ -1,11 +1,12 @@
 """Quantises a core module. It is here, above the back ends, because calibrating and judging both run the model."""
 
+import logging
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tfkiln.analysis.noise import decibels
-from tfkiln.errors import BlockedError, Blocker, Error
+from tfkiln.errors import BlockedError, Blocker, Error, printable
 from tfkiln.ir import Array, Function, Module, Op, Signature, Value
 from tfkiln.ir.cloning import Cloner, clone_function
 from tfkiln.passes.quantize import WEIGHT_BITS
@@ -14,7 +15,7 @@ from tfkiln.passes.quantize.ends import take_int8_at_the_ends
 from tfkiln.passes.quantize.ranges import observed, observed_moments
 from tfkiln.passes.quantize.sensitivity import Roundings, sensitive_values
 from tfkiln.passes.quantize.trained import keep_trained_ranges
-from tfkiln.passes.quantize.units import INTEGER_ONLY, integer_unit, split_into_units
+from tfkiln.passes.quantize.units import INTEGER_ONLY, LAYERS, integer_unit, split_into_units
 from tfkiln.passes.quantize.weights import narrow_weights
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.runtime.calibration import Samples, samples_by_signature
@@ -54,6 +55,8 @@ def quantize(
             narrow_weights(function, WEIGHT_BITS[mode], moments=_moments(function, samples) if samples.calls else None)
         if integer_only:
             _refuse_floats(function)
+        elif mode == "int8":
+            _report_float_layers(key, function)
         if io_type == "int8":
             _make_ends_int8(function, signature, samples)
         module.functions[signature.function] = function
@@ -125,6 +128,16 @@ class _Trials:
         names = [name for name, array in self.exact[0].items() if array.dtype.kind in kinds]
         ratios = (decibels([call[name] for call in self.exact], [call[name] for call in results]) for name in names)
         return min(ratios, default=math.inf)
+
+
+def _report_float_layers(key: str, function: Function) -> None:
+    layers = [op for op in function.walk() if op.name in LAYERS]
+    if floats := [str(op.location) for op in layers if not integer_unit(op)]:
+        names = printable(", ".join(floats[:3])) + (" and others" if len(floats) > 3 else "")
+        logging.getLogger("tfkiln").warning(
+            f"in {printable(key)}, {len(floats)} of {len(layers)} layers still compute in float, since int8 has no "
+            f"form for them or would lose too much: {names}"
+        )
 
 
 def _refuse_floats(function: Function) -> None:

@@ -29,14 +29,14 @@ class Timing:
 
 
 def compile_function(function: Function, threads: int | None = None) -> Executable:
-    """Takes `function` over. The result maps arrays to new arrays, and raises `InvalidError` where a check fails."""
+    """Modifies `function`. The result maps arrays to new arrays, and raises `InvalidError` where a check fails."""
     return load(build_program(function), threads)
 
 
 def profile_function(
     function: Function, arguments: Sequence[Array], threads: int | None = None, calls: int = 10
 ) -> list[Timing]:
-    """Takes `function` over, and times its steps in their order. Reading the clock adds about 30 ns to each."""
+    """Modifies `function`, and times its steps in their order. Reading the clock adds about 30 ns to each."""
     unit = Unit(is_timed=True)
     program = build_program(function, unit)
     seconds = np.zeros(len(unit.steps))

@@ -45,7 +45,7 @@ Step: TypeAlias = Callable[[Frame], None]
 
 
 class Interpreter:
-    """Takes `function` over. `host_kernel` gives the kernel of each op that is not core's.
+    """Modifies `function`. `host_kernel` gives the kernel of each op that is not core's.
 
     `observe` is told of each op without regions once it has run, with the sizes that are bound by then.
     """

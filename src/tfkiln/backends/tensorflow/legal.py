@@ -10,7 +10,7 @@ from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import F32, F64, I32, I64
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.simplify.cse import merge_duplicates
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 _rules = Rules()
 

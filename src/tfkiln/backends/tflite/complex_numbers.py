@@ -7,7 +7,7 @@ from tfkiln import core
 from tfkiln.core import Builder, Tensor, imag, make_complex, real
 from tfkiln.ir import Op
 from tfkiln.ir.dtypes import C64
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

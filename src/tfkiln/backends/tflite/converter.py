@@ -36,7 +36,7 @@ from tfkiln.ir import Dim, Function, Module, Op
 from tfkiln.ir.cloning import clone_function
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 
 def to_tfl(core_module: Module, options: TFLite | None = None) -> Module:
@@ -101,6 +101,7 @@ def _drop(function: Function, *names: str) -> None:
 
 
 def _select_kernels(function: Function, options: TFLite) -> None:
+    """Replace core ops with `tfl.*` ops, once composites and loops are in the forms that LiteRT has kernels for."""
     if not options.checks:
         _drop(function, "core.check", "core.require")
     if options.fuse_lstm:
@@ -139,6 +140,7 @@ def _expand(b: Builder, op: Op) -> Tensor | list[Tensor] | None:
 
 
 def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
+    """Fuse operators, choose the integer kernels, and make each region fit to be a subgraph."""
     merge_duplicates(function)
     fused_operators.rules.apply(function)
     remove_dead_code(function)

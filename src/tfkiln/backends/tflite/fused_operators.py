@@ -7,7 +7,7 @@ from tfkiln.backends.tflite.vocabulary import tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op, Value
 from tfkiln.ir.dtypes import F32
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

@@ -14,7 +14,7 @@ from tfkiln.backends.tflite.vocabulary import no_value, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Function, Op, TensorType, Value
 from tfkiln.ir.dtypes import F32
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 
 @dataclass(frozen=True)

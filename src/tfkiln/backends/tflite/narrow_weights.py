@@ -5,7 +5,7 @@ from dataclasses import replace
 from tfkiln.core import Builder, Tensor, reshape
 from tfkiln.core.quantized import Grid, NarrowWeights, quantize
 from tfkiln.ir import Op
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

@@ -8,7 +8,7 @@ from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op
 from tfkiln.ir.dtypes import F32, F64, I32
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

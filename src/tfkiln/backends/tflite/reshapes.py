@@ -5,7 +5,7 @@ from tfkiln.backends.tflite.lowerings.layout import lower_reshape
 from tfkiln.backends.tflite.vocabulary import tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Block, Dim, Function, Op, TensorType
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 _REDUCTIONS = ("tfl.sum", "tfl.mean", "tfl.reduce_max", "tfl.reduce_min", "tfl.reduce_prod")
 _CONVOLUTIONS = ("tfl.conv_2d", "tfl.depthwise_conv_2d", "tfl.transpose_conv")

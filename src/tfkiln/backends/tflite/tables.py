@@ -7,7 +7,7 @@ from tfkiln.backends.tflite.vocabulary import tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Array, DType, Function, Module, Op, TensorType
 from tfkiln.ir.dtypes import I64, RESOURCE, STRING
-from tfkiln.rewrite.driver import fitted
+from tfkiln.rewrite.rules import fitted
 
 
 def convert_tables(module: Module) -> None:

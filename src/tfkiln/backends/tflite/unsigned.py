@@ -5,7 +5,7 @@ from tfkiln.backends.tflite.lowerings.integers import halves
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op
 from tfkiln.ir.dtypes import I64, U32, U64
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

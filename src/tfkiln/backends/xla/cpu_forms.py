@@ -8,7 +8,7 @@ from tfkiln.core import Builder, Tensor, windows
 from tfkiln.ir import Function, Op, Role
 from tfkiln.ir.dims import evaluate
 from tfkiln.ir.dtypes import BF16, F16, F32
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 CPU_FORMS = Rules()
 

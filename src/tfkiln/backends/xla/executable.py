@@ -27,7 +27,7 @@ _LARGEST_EMBEDDED = 1024
 
 
 class XlaFunction:
-    """Takes `function` over.
+    """Modifies `function`.
 
     If for some shapes a size in it still depends on data, `split` is asked to partition it.
     """

@@ -9,7 +9,7 @@ from tfkiln.ir import Function, Op, TensorType
 from tfkiln.ir.dtypes import F32, I32
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.quantize.units import integer_unit
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 _layers, _weights = Rules(), Rules()
 

@@ -9,7 +9,7 @@ from tfkiln.passes.legalise import legalise
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.passes.simplify.forwarding import forward_invariants
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 
 def expand_composites(function: Function) -> None:

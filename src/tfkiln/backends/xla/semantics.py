@@ -12,7 +12,7 @@ from tfkiln.core.reductions import identity_of
 from tfkiln.ir import Op, TensorType
 from tfkiln.ir.dims import max_dim, provably_le
 from tfkiln.ir.dtypes import BF16, F16, F32, I32, I64, U64
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 ALWAYS = Rules()
 UNORDERED_SCATTER = Rules()

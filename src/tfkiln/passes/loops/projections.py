@@ -9,8 +9,8 @@ from tfkiln.analysis import regrouping
 from tfkiln.analysis.loops import CountedLoop, counted_loop, is_defined_outside
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op, Value
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import node, var
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

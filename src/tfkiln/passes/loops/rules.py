@@ -6,8 +6,8 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, Function, Op, Role, TensorType
 from tfkiln.ir.dims import is_near_overflow, min_dim
 from tfkiln.ir.dtypes import BOOL, I32, I64
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import var
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

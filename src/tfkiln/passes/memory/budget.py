@@ -22,7 +22,7 @@ _MOST_GROWTH = 4
 
 
 def leaner_forms(module: Module, bounds: Mapping[str, int]) -> Iterator[Module]:
-    """`module` as it is, then reordered, then with more and more of its values rematerialised. Takes it over."""
+    """`module` as it is, then reordered, then with more and more of its values rematerialised. It is modified."""
     sizes = _sizes(module, bounds)
     for function in sizes:
         function.attrs |= {ORDERED: True, BUDGETED: True}

@@ -6,7 +6,7 @@ from tfkiln.core import Builder, Tensor, clamp
 from tfkiln.core.quantized import Grid, dequantize, quantize
 from tfkiln.ir import Function, Op
 from tfkiln.passes.optimise import OPTIMISATIONS
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 _rules = Rules()
 

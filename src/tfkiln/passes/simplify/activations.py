@@ -13,8 +13,8 @@ from tfkiln.analysis.regrouping import last_bit_shows
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op
 from tfkiln.ir.dtypes import F32
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import Pattern, constant, node, number, one_of, var
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

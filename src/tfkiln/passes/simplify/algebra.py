@@ -10,8 +10,8 @@ from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.ir import DType, Op
 from tfkiln.ir.dims import provably_le
 from tfkiln.ir.dtypes import BOOL
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import node, var
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

@@ -16,8 +16,8 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Op, Value
 from tfkiln.ir.dtypes import F32
 from tfkiln.passes.simplify.layout_rules import reshaped
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import constant, node, one_of, var
+from tfkiln.rewrite.rules import Rules
 
 Polynomial: TypeAlias = dict[str, Any]
 """From a sorted word of one-letter names, such as "xxy", to a number or an array."""

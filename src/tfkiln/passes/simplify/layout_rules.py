@@ -6,8 +6,8 @@ from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, Op, Value
 from tfkiln.passes.simplify.algebra import ELEMENTWISE
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import node, var
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

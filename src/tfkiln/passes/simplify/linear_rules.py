@@ -12,7 +12,7 @@ from tfkiln.ir import Array, Op, Value
 from tfkiln.ir.dims import symbols_of
 from tfkiln.ir.dtypes import F32, F64
 from tfkiln.passes.simplify.layout_rules import reshaped
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

@@ -9,8 +9,8 @@ from tfkiln.ir import Dim, Op, Shape
 from tfkiln.ir.dims import product, provably_le
 from tfkiln.passes.simplify.algebra import like_result
 from tfkiln.passes.simplify.layout_rules import reshaped
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.patterns import node, one_of, var
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

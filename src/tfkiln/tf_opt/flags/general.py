@@ -99,7 +99,7 @@ def legalize_to_tfl(module: Module) -> None:
 
 
 def _in_core(module: Module) -> Module:
-    return pipeline.to_core(as_model(module, Path("the module")))
+    return pipeline.to_optimised_core(as_model(module, Path("the module")))
 
 
 @flag("tfl-prepare-composite-funcs-tf", GROUP)

@@ -17,8 +17,8 @@ from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dependencies import values_used
 from tfkiln.ir.dims import symbols_of
 from tfkiln.ir.dtypes import I32, VARIANT
-from tfkiln.rewrite.driver import Rules
 from tfkiln.rewrite.rebuild import Rebuilder, bind_open_sizes, start_rebuilding
+from tfkiln.rewrite.rules import Rules
 from tfkiln.tf.emitter import Emitter, types_of
 from tfkiln.tf.lowering import all_lowerings
 from tfkiln.tf.validation import signature_fault

@@ -14,7 +14,7 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.core.elementwise import complex_dtype, real_dtype
 from tfkiln.core.fourier import fft
 from tfkiln.ir import Array, DType, Op, TensorType
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 

@@ -13,7 +13,7 @@ from tfkiln.core.resizing import Sampling
 from tfkiln.ir import Dim, DType, Op, Shape, TensorType
 from tfkiln.ir.dims import max_dim, min_dim, product, provably_le
 from tfkiln.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 INDEXING = Rules()
 """Applied before kernels are chosen, so that they read windows where those lie."""

@@ -57,7 +57,7 @@ class View:
 def view_of(value: Value, reader: Block | None = None) -> View:
     """Where the elements of `value` are, as far back as strides can say.
 
-    Rows that were gathered outside the `reader`'s block are left gathered, since a loop reads them on every turn.
+    Rows that were gathered outside the `reader`'s block are left gathered, since a loop reads them in every iteration.
     """
     ops = []
     while (op := value.producer(*VIEWS)) and not (reader and op.block is not reader and _gathers_rows(op)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
 from tfkiln.core import Builder, Tensor, conform
+from tfkiln.errors import InvalidError
 from tfkiln.ir import Block, Function, Op, Value
 from tfkiln.rewrite.patterns import Pattern, one_of, op_name
 
@@ -15,6 +16,8 @@ Rule: TypeAlias = Callable[[Builder, Op], Replacement]
 _PatternRule = TypeVar("_PatternRule", bound=Callable[..., Replacement])
 
 _MOST_SWEEPS = 12
+_LONGEST_CHAIN = 1000
+"""How often, beyond once for each op of its block, the result of a rewrite may be rewritten again."""
 
 
 class Rules:
@@ -67,17 +70,22 @@ class Rules:
 
     def _sweep(self, function: Function, block: Block) -> bool:
         """Goes forwards, and over whatever a rule has just built, so that one sweep follows a chain of any length."""
-        changed, pending = False, block.ops()[::-1]
+        changed, pending = False, [(op, 0) for op in reversed(block.ops())]
+        longest_chain = _LONGEST_CHAIN + len(pending)
         while pending:
-            op = pending.pop()
+            op, chain = pending.pop()
             if op.parent is not block:
                 continue
             for inner in op.blocks:
                 changed |= self._sweep(function, inner)
             if (built := self._rewrite(function, op)) is not None:
-                pending.extend(built)
+                assert chain < longest_chain, f"the rules for {op.name} do not end: {self._names(op)}"
+                pending.extend((each, chain + 1) for each in built)
                 changed = True
         return changed
+
+    def _names(self, op: Op) -> str:
+        return ", ".join(map(_name, self.by_root[op.name]))
 
     def _rewrite(self, function: Function, op: Op) -> list[Op] | None:
         """The ops that were built in place of `op`, last first."""
@@ -88,7 +96,10 @@ class Rules:
         b, previous = Builder(function, before=op), op.previous
         for rule in rules:
             if (replacement := rule(b, op)) is not None:
-                values = fitted(op, [replacement] if isinstance(replacement, Tensor) else replacement)
+                try:
+                    values = fitted(op, [replacement] if isinstance(replacement, Tensor) else replacement)
+                except InvalidError as error:
+                    raise InvalidError(f"{op.location}: {error}, after the rewrite {_name(rule)}") from None
                 built, cursor = [], op.previous
                 while cursor is not None and cursor is not previous:
                     built.append(cursor)
@@ -96,6 +107,10 @@ class Rules:
                 replace_and_prune(op, values)
                 return built
         return None
+
+
+def _name(rule: Rule) -> str:
+    return getattr(rule, "__name__", repr(rule))
 
 
 def fitted(op: Op, tensors: Sequence[Tensor]) -> list[Value]:
