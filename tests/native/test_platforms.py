@@ -86,6 +86,7 @@ def test_a_freestanding_library_asks_nothing_of_the_system(convert):
 
 
 @pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize(
     ("triple", "board"), [("thumbv7em-none-eabihf", "mps2-an386"), ("thumbv6m-none-eabi", "mps2-an385")]
 )
@@ -102,6 +103,7 @@ def test_a_cortex_m_gives_the_answer(convert, caplog, triple, board):
 
 
 @pytest.mark.slow
+@pytest.mark.very_slow
 def test_node_gives_the_answer(convert):
     folder = convert(triple="wasm32-wasi")
     (folder / "main.mjs").write_text(f"""
@@ -120,6 +122,7 @@ def test_node_gives_the_answer(convert):
 
 
 @pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("library", ["libnet.a", "net.dll"])
 def test_wine_gives_the_answer(convert, tmp_path_factory, library):
     folder = convert(triple="x86_64-windows-gnu", **({"cpu": "x86-64"} if library == "net.dll" else {}))

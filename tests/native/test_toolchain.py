@@ -77,6 +77,7 @@ def test_a_failed_build_shows_its_first_error():
 
 
 @pytest.mark.slow
+@pytest.mark.very_slow
 def test_zig_stands_in_for_a_broken_system_compiler(tmp_path, monkeypatch):
     pytest.importorskip("ziglang")
     script(tmp_path / "cc", "exit 1")
