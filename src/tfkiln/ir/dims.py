@@ -62,11 +62,7 @@ class Symbolic:
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Symbolic):
             return NotImplemented
-        return _polynomial(
-            (tuple(sorted(ours + theirs)), a * b)
-            for ours, a in self.terms.items()
-            for theirs, b in terms_of(other).items()
-        )
+        return _times(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -232,6 +228,14 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
         merged[atoms] = merged.get(atoms, 0) + coefficient
     merged = {atoms: coefficient for atoms, coefficient in merged.items() if coefficient}
     return Symbolic(merged) if any(merged) else merged.get((), 0)
+
+
+@lru_cache(maxsize=8192, typed=True)
+def _times(left: Symbolic, right: Dim) -> Dim:
+    """Remembered, because passes ask for the sizes of the same few shapes over and over."""
+    return _polynomial(
+        (tuple(sorted(ours + theirs)), a * b) for ours, a in left.terms.items() for theirs, b in terms_of(right).items()
+    )
 
 
 def _apply(kind: AtomKind, *args: Dim) -> Symbolic:

@@ -12,8 +12,8 @@ from tfkiln.backends.native.schedule.nest_ops import replace_with, replace_with_
 from tfkiln.backends.native.schedule.nests import Chain, Nest
 from tfkiln.backends.native.schedule.tracing import FOLDING_OPS, VIEWS, WRITERS, build_nest, iteration_space, regrouped
 from tfkiln.core import definition_of
-from tfkiln.ir import Function, Op, Symbolic, Value
-from tfkiln.ir.dims import product, provably_le
+from tfkiln.ir import Function, Op, Value
+from tfkiln.ir.dims import product, provably_different, provably_le
 
 _LONGEST_CHAIN = 48
 _MOST_REPEATS = 4
@@ -166,11 +166,17 @@ def _replace(root: Op, nest: Nest, may_view: bool) -> None:
         replace_with_chain([root], chain)
     elif nest.loads[0].position.strides == nest.stores[0].access.position.strides:
         replace_with([root], vocabulary.VIEW, chain.loaded, offset=nest.loads[0].position.offset)
-    elif isinstance(product(nest.extents), Symbolic):
+    elif _may_move_nothing(nest):
         # Axes that turn out to be of size 1, as a batch often does, can make a transpose or a slice move nothing.
         replace_with_chain([root], chain).attrs["unless_dense"] = nest.loads[0].position.offset
     else:
         replace_with_chain([root], chain)
+
+
+def _may_move_nothing(nest: Nest) -> bool:
+    """Its source must then outlive its result, so it matters to know when that cannot be."""
+    loops = zip(nest.extents, nest.loads[0].position.strides, nest.stores[0].access.position.strides, strict=True)
+    return not any(provably_le(2, extent) and provably_different(source, target) for extent, source, target in loops)
 
 
 def _only_copies(nest: Nest) -> bool:

@@ -52,7 +52,7 @@ def gather_nests(seed: Op, admit: Callable[[Nest, bool], bool], may_reorder: boo
     while op is not None and patience and _is_light_step(op):
         needs_waiting = any(operand.op in waiting for operand in op.operands)
         nest = sole_nest(op)
-        if any(_overwrites_what_is_read(op, other) for other in (*members, *waiting)):
+        if _overwrites_what_is_read(op, *members, *waiting):
             break
         if nest and nest.extents and not needs_waiting and _may_join(op, nest, members) and admit(nest, is_next):
             members.append(op)
@@ -105,11 +105,12 @@ def _may_join(op: Op, nest: Nest, members: Sequence[Op]) -> bool:
     )
 
 
-def _overwrites_what_is_read(writer: Op, reader: Op) -> bool:
+def _overwrites_what_is_read(writer: Op, *readers: Op) -> bool:
     overwritten = {
         vocabulary.views_down(operand)[-1] for operand in writer.operands[: len(vocabulary.aliased_results(writer))]
     }
-    return bool(overwritten) and any(vocabulary.views_down(operand)[-1] in overwritten for operand in reader.operands)
+    read = (vocabulary.views_down(operand)[-1] for reader in readers for operand in reader.operands)
+    return bool(overwritten) and not overwritten.isdisjoint(read)
 
 
 def _merged(earlier: Nest, later: Nest, is_next: bool) -> Nest | None:
