@@ -68,6 +68,17 @@ def test_state_signatures_and_status(tmp_path, out):
     assert verify(tfkiln.load(tmp_path / "saved"), out, {}, 1e-6, 0)["agrees"]
 
 
+def test_twin_signatures_store_their_weights_once(tmp_path, out):
+    weights, x = normal(64, 64), normal(2, 64)
+    serve = serving(lambda x: x @ weights, x=tf.TensorSpec([None, 64]))
+    model = tfkiln.load(saved(tmp_path, serve=serve, serving_default=serve))
+    model.convert(out)
+    assert out.read_text().count(weights.tobytes().hex()) == 1
+    assert_same(call_module(out, x), [x @ weights], 1e-4)
+    assert verify(model, out, {}, 1e-4, 0)["agrees"]
+    assert_same(tfkiln.load(out).compile("reference").signatures["serve"](x=x).values(), [x @ weights], 1e-4)
+
+
 def test_sizes_with_one_name_must_be_equal(tmp_path, out):
     serve = serving(lambda x, y: {"z": x + y}, x=tf.TensorSpec([None]), y=tf.TensorSpec([None]))
     tfkiln.load(saved(tmp_path, serving_default=serve), shapes={"x": "n", "y": "n"}).convert(out)

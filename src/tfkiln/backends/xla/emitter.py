@@ -82,6 +82,8 @@ class _Emitter:
             target, message = quote("shape_assertion"), quote(op.attrs["message"])
             attrs = {"call_target_name": target, "error_message": message, "has_side_effect": "true"}
             return w.op_with_results("custom_call", operands, [], **attrs)
+        if op.name == "func.call":
+            return w.op_with_results(op.name, operands, types, callee=f"@{quote(op.attrs['callee'].name)}")
         if op.kind == "host_call":
             return _python_callback(w, op.attrs["callback"], operands, types)
         (type,) = types

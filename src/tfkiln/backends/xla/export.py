@@ -1,5 +1,6 @@
 """Writes a model as a StableHLO module, with one public function for each signature."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +11,13 @@ from tfkiln.backends.xla.emitter import Notes, function_lines
 from tfkiln.backends.xla.integer_forms import use_integer_forms
 from tfkiln.backends.xla.prepare import expand_composites, prepare, tidy
 from tfkiln.backends.xla.status import checks_to_status, holds
+from tfkiln.backends.xla.writer import type_text
 from tfkiln.core import Builder
 from tfkiln.core.definitions import define
 from tfkiln.core.failures import fill_in
 from tfkiln.errors import BlockedError, Blocker, import_extra
 from tfkiln.files import same_format, staged
-from tfkiln.ir import Block, Function, Module, Region, Shape, Signature, TensorType
+from tfkiln.ir import Block, Function, Module, Region, Shape, Signature, SymbolRef, TensorType
 from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.text.spelling import quote
 from tfkiln.passes.randomness import seed_randomness
@@ -66,15 +68,29 @@ def _host_blockers(module: Module, signature: Signature) -> list[Blocker]:
 
 def _module_lines(module: Module, entries: Mapping[str, tuple[str, Signature]], bound: int | None) -> Iterator[str]:
     yield "module @model attributes {jax.uses_shape_polymorphism = true} {\n"
-    for name, (key, signature) in entries.items():
+    written: dict[tuple[object, ...], str] = {}
+    for name in sorted(entries, key=lambda name: name != "main"):
+        key, signature = entries[name]
         function, notes = _prepared(signature, clone_function(module.functions[signature.function]), bound)
-        yield from function_lines(function, name, replace(notes, function=key and f"tfkiln.signature = {quote(key)}"))
+        notes = replace(notes, function=key and f"tfkiln.signature = {quote(key)}")
+        header, *body = function_lines(function, name, notes)
+        # A Keras export has one signature under two keys, and its weights should be in the file once.
+        types = (type_text(argument.type) for argument in function.arguments)
+        twin = written.setdefault((*types, *(hashlib.sha256(line.encode()).digest() for line in body)), name)
+        yield from [header, *body] if twin == name else function_lines(_calling(twin, function), name, notes)
     read = dict.fromkeys(name for _, signature in entries.values() for name in signature.reads)
     if saved := {name: load for name in read if (load := module.variables[name].load)}:
         b = Builder(Function("saved_state", Region(Block())))
         b.insert("func.return", [b.constant(load()) for load in saved.values()])
         yield from function_lines(b.function, "saved_state", Notes(results=_notes("variable", list(saved))))
     yield "}\n"
+
+
+def _calling(callee: str, like: Function) -> Function:
+    b = Builder(Function(like.name, Region(Block(argument.type for argument in like.arguments))))
+    types, arguments = [result.type for result in like.results], map(b.wrap, b.function.arguments)
+    b.insert("func.return", b.insert("func.call", arguments, types, {"callee": SymbolRef(callee)}))
+    return b.function
 
 
 def _prepared(signature: Signature, function: Function, bound: int | None) -> tuple[Function, Notes]:

@@ -60,6 +60,8 @@ class ExportedModule:
         return with_role("tfkiln.output")
 
     def _run(self, function: Any, arguments: Sequence[Array]) -> list[Array]:
+        if isinstance(first := function.entry_block.operations[0], func.CallOp):  # It is the twin of another signature.
+            function = self._functions[first.callee.value]
         with self._context, ir.Location.unknown():
             try:
                 refined = _jax.mlir.refine_polymorphic_shapes(
