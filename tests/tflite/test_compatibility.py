@@ -1,6 +1,8 @@
 """What apps and older runtimes rely on in a file, beside its results."""
 
 import zipfile
+from functools import reduce
+from operator import add
 
 import numpy as np
 import pytest
@@ -76,12 +78,16 @@ def test_the_oldest_runtime_for_narrow_weights(path, mode, release):
     np.testing.assert_allclose(runner(path)(ids)[0], wanted, atol=3 if mode == "int4-weights" else 0.4)
 
 
-def test_an_int8_layer_with_a_narrow_output_loads_under_xnnpack(path):
-    x, weights = normal(16, 64) * 1e5, normal(64, 32)
-    module = module_of(lambda b, x: core.clamp(core.matmul(x, b.constant(weights)), 0, 6), x, open_axes=False)
+@pytest.mark.parametrize("terms", [1, 2])
+def test_an_int8_layer_or_sum_with_a_narrow_output_loads(path, terms):
+    def program(b, x):
+        return core.clamp(reduce(add, (core.matmul(x, b.constant(matrix)) for matrix in weights)), 0, 6)
+
+    x, weights = normal(16, 64) * 1e7, normal(terms, 64, 32)
+    module = module_of(program, x, open_axes=False)
     quantize(module, "int8", [{"x0": x}], throughout=True)
     TFLite().write(module, path)
-    assert np.mean(abs(runner(path)(x)[0] - (x @ weights).clip(0, 6)) < 0.1) > 0.95
+    assert np.mean(abs(runner(path)(x)[0] - (x @ weights.sum(0)).clip(0, 6)) < 0.1) > 0.95
 
 
 def test_signatures_share_weights_that_each_has_computed(path):

@@ -77,12 +77,12 @@ def test_tables_of_strings(tmp_path, path):
     assert results["score"].tolist() == [1.5, -1] and results["name"].tolist() == ["déf".encode(), b"?"]
 
 
-def test_a_table_of_numbers_with_a_repeated_key_is_refused(tmp_path, path):
+def test_a_table_of_numbers_may_repeat_a_key(tmp_path, path):
     root, contents = tf.Module(), (np.int64([1, 1, 2]), np.int64([5, 5, 6]))
     root.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(*contents), -1)
     model = saved(tmp_path, root, serving_default=(lambda key: root.table[key], tf.TensorSpec([None], tf.int64, "key")))
-    with pytest.raises(tfkiln.Error, match="no TFLite builtin"):
-        model.convert(path)
+    model.convert(path)
+    assert Interpreter(str(path)).get_signature_runner()(key=np.int64([2, 1, 3]))["output_0"].tolist() == [6, 5, -1]
 
 
 @pytest.mark.parametrize(

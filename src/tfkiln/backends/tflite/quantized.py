@@ -1,5 +1,6 @@
 """From float ops between `dequantize` and `quantize` to LiteRT's integer kernels, by its quantisation spec."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -124,6 +125,8 @@ def _make_integer(b: Builder, op: Op) -> None:
     given, made = [Grid.of(chain[0]) for chain in sources.values()], {Grid.of(chain[-1]) for chain in sinks.values()}
     if (op.kind in _KEEPS_GRID and len({*given, *made}) > 1) or {FIXED_GRIDS.get(op.kind, *list(made)[:1])} != made:
         return
+    if not _can_rescale(op, [Grid.of(sources[x][0]).scale for x in read], *list(made)[:1]):
+        return
     if op.kind in _LAYERS and not _make_parameters_integer(b, op, given[0], *made):
         return
     for limit in limits:
@@ -139,6 +142,13 @@ def _make_integer(b: Builder, op: Op) -> None:
         for result in (value, *(move.result for move in moves)):
             _put_on_grid(result, Grid.of(sink))
         sink.replace(sink.operands)
+
+
+def _can_rescale(op: Op, scales: list[float], output: Grid) -> bool:
+    """The kernels of sums and products overflow or abort if the result's steps are far finer than the operands'."""
+    if op.kind not in ("add", "sub", "mul", "batch_matmul"):
+        return True
+    return (max(scales) if op.kind in ("add", "sub") else math.prod(scales)) < _LARGEST_RESCALING * output.scale
 
 
 def _is_per_channel(weights: NarrowWeights, axis: int) -> bool:
