@@ -157,7 +157,7 @@ def _counters(maker: Op) -> dict[Op, tuple[_Local, str]]:
     rules = {_WRITES: "a TensorArray's element is written twice"}
     if vocabulary.attributes(maker)["clear_after_read"]:
         rules[_READS] = "a TensorArray's element is read twice, which needs clear_after_read=False"
-    emit, found = Emitter.ahead_of(maker), {}
+    emit, found = Emitter.ahead_of(maker), dict[Op, tuple[_Local, str]]()
     for actions, message in rules.items():
         uses = [user for user in maker.results[0].users if _action(user) in actions]
         if may_repeat(maker, uses):
