@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from tfkiln import core
-from tfkiln.analysis.loops import is_defined_outside, is_fixed_size, scalar_dim
-from tfkiln.backends.tflite.lowerings.indexing import clamped
+from tfkiln.analysis.loops import is_defined_outside, is_fixed_size, is_in_range, scalar_dim
+from tfkiln.backends.tflite.lowerings.indexing import clamped, take
 from tfkiln.backends.tflite.vocabulary import vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Dim, Op, TensorType, Value
@@ -52,6 +52,11 @@ class Buffer(NamedTuple):
 class Buffering(Protocol):
     @property
     def rows(self) -> LoopList: ...
+
+    def entering(self, whole: Tensor) -> Tensor:
+        """The list as the outermost level carries it."""
+
+    def leaving(self, whole: Tensor) -> Tensor: ...
 
     def opened(self, level: int, outer: Buffer, carried: Sequence[Tensor]) -> Buffer:
         """The buffer with which a run of this level starts. The outermost buffer is the list itself."""
@@ -111,7 +116,8 @@ class _Index:
     def value(self, b: Builder, loop: Op, carried: Sequence[Tensor]) -> Tensor:
         total = b.from_dims(self.offset)
         for term, factor in self.terms.items():
-            total += (carried[term.index] if term.owner is loop.blocks[1] else b.wrap(term)) * factor
+            x = carried[term.index] if term.owner is loop.blocks[1] else b.wrap(term)
+            total += x if factor == 1 else x * factor
         return total
 
 
@@ -119,7 +125,8 @@ class _Index:
 class Window:
     """For a list that is walked at a steady pace: the rows that the next iterations will touch.
 
-    An index that is out of range needs no care. The window then lies at that end of the list, and clamps it alike.
+    DYNAMIC_UPDATE_SLICE cannot be prepared on a tensor with no rows, so the nest carries the list with spare ones after it.
+    An index that is out of range finds the window at that end of the list, and is clamped as it would have been.
     """
 
     rows: LoopList
@@ -139,23 +146,33 @@ class Window:
             return None
         travels = [stride * (count - 1) for count in most_iterations]
         lowest = [replace(written, offset=written.offset + min(near) + min(travel, 0)) for travel in travels]
-        return Window(rows, lowest, [at_most(b, rows.length, abs(t) + max(near) - min(near) + 1) for t in travels])
+        spans = (abs(travel) + max(near) - min(near) + 1 for travel in travels)
+        return Window(rows, lowest, [at_most(b, rows.length, span) + rows.height for span in spans])
+
+    def entering(self, whole: Tensor) -> Tensor:
+        return core.pad_along(whole, self.rows.axis, 0, self.rows.height)
+
+    def leaving(self, whole: Tensor) -> Tensor:
+        return core.slice_along(whole, self.rows.axis, 0, self.rows.length)
 
     def opened(self, level: int, outer: Buffer, carried: Sequence[Tensor]) -> Buffer:
         (rows,), axis, size = outer.parts, self.rows.axis, self.sizes[level]
-        first = self.lowest[level].value(rows.builder, self.rows.loop, carried)
-        start = clamped(first - outer.base, rows.shape[axis] - size)
-        return Buffer([core.dynamic_slice(rows, [start], [size], [axis])], start + outer.base)
+        b = rows.builder
+        start = clamped(self.lowest[level].value(b, self.rows.loop, carried) - outer.base, rows.shape[axis] - size)
+        return Buffer([take(rows, start + b.iota(size), axis)], start + outer.base)
 
     def merged(self, outer: Buffer, inner: Buffer, held: Tensor | None) -> list[Tensor]:
         assert isinstance(inner.base, Tensor)
-        return self.written(outer, inner.parts[0], inner.base, held)
+        return [core.dynamic_update_slice(outer.parts[0], inner.parts[0], [inner.base - outer.base], [self.rows.axis])]
 
     def read(self, buffers: Sequence[Buffer], index: Tensor) -> Tensor:
-        return core.dynamic_slice(buffers[-1].parts[0], [index - buffers[-1].base], [1], [self.rows.axis])
+        place = core.minimum(index, self.rows.length - 1) - buffers[-1].base
+        return core.dynamic_slice(buffers[-1].parts[0], [place], [1], [self.rows.axis])
 
-    def written(self, innermost: Buffer, rows: Tensor, index: Tensor, held: Tensor | None) -> list[Tensor]:
-        return [core.dynamic_update_slice(innermost.parts[0], rows, [index - innermost.base], [self.rows.axis])]
+    def written(self, innermost: Buffer, rows: Tensor, index: Tensor, held: Tensor) -> list[Tensor]:
+        last = self.rows.length - self.rows.height
+        index = index if is_in_range(self.rows.write.operands[-1], last) else core.minimum(index, last)
+        return self.merged(innermost, Buffer([rows], index), held)
 
 
 @dataclass(frozen=True)
@@ -171,6 +188,12 @@ class Journal:
         row = [dim for axis, dim in enumerate(type.shape) if axis != rows.axis]
         counts = [count * rows.height for count in iterations]
         return Journal(rows, [Buffer([b.zeros([n, *row], type.dtype), b.full([n], _UNUSED, I32)]) for n in counts])
+
+    def entering(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def leaving(self, whole: Tensor) -> Tensor:
+        return whole
 
     def opened(self, level: int, outer: Buffer, carried: Sequence[Tensor]) -> Buffer:
         return self.blanks[level]

@@ -19,7 +19,7 @@ from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dims import max_dim, product, provably_le, symbols_of
 from tfkiln.ir.dtypes import I32
 
-_MOST_ITERATIONS = (16, 128, 1024, 4096, 16384)
+_MOST_ITERATIONS = (32, 256, 2048, 16384)
 """Of one run at each level, from the innermost."""
 _SEARCHED_LEVELS = 3
 """A read searches the journal of every level, which must therefore not be too long."""
@@ -84,9 +84,15 @@ class _Nest:
                 (run.carried[each.rows.slot],) = each.merged(whole, buffer, None)
             return [run.proceeds, *run.carried]
 
-        initial = self.b.operands(self.loop)
-        _, *results = core.while_loop(self.b, lambda go, *_: go, flush, [condition_of(self.loop, initial), *initial])
-        _replace(self.loop, results)
+        b, initial = self.b, self.b.operands(self.loop)
+        proceeds = condition_of(self.loop, initial)
+        for each in self.lists:
+            initial[each.rows.slot] = each.entering(initial[each.rows.slot])
+        nest = core.while_loop(b, lambda go, *_: go, flush, [proceeds, *initial])[0].value.op
+        results = list(map(b.wrap, _with_the_sizes_of(self.loop, nest).results[1:]))
+        for each in self.lists:
+            results[each.rows.slot] = each.leaving(results[each.rows.slot])
+        self.loop.replace([result.value for result in results])
 
     def _run(self, level: int, proceeds: Tensor, carried: Sequence[Tensor], outer: list[list[Buffer]]) -> _Progress:
         """Iterate until the buffers of this level are used up. `outer` has those of each level around it."""
@@ -118,7 +124,9 @@ class _Nest:
     def _iterate(self, now: _Progress, outer: list[list[Buffer]]) -> _Progress:
         """The original body and condition, with each access to a list made to its buffers."""
         body, buffers = self.loop.blocks[1], []
-        cloner = entering(self.loop, body, now.carried)
+        # The copy of the body sees each list as it was, since its accesses are about to be redirected.
+        lists = {each.rows.slot: self.b.operands(self.loop)[each.rows.slot] for each in self.lists}
+        cloner = entering(self.loop, body, [lists.get(slot, x) for slot, x in enumerate(now.carried)])
         carried = list(map(self.b.wrap, cloner.inline(body, self.b.block)))
         for each, innermost, *others in zip(self.lists, now.buffers, *outer, strict=True):
             write = cloner[each.rows.write.result].op
@@ -142,16 +150,14 @@ def _with(b: Builder, buffers: Sequence[Buffer]) -> list[Buffer]:
     return [Buffer([b.wrap(part.value) for part in buffer.parts], buffer.base) for buffer in buffers]
 
 
-def _replace(loop: Op, results: Sequence[Tensor]) -> None:
-    """The ops that follow still name the sizes that `loop` bound, so the nest binds them under those names."""
-    outer = results[0].value.op
-    assert outer is not None
+def _with_the_sizes_of(loop: Op, nest: Op) -> Op:
+    """The ops that follow still name the sizes that `loop` bound, so the nest must bind them under those names."""
     names = {
         str(new): old
-        for before, after in zip(loop.results, results, strict=True)
+        for before, after in zip(loop.results, nest.results[1:], strict=True)
         for old, new in zip(before.type.dims or (), after.type.dims or (), strict=True)
-        if str(new) in outer.binds
+        if str(new) in nest.binds
     }
-    renamed = loop.block.insert(Cloner(sizes=names).op(outer), outer)
-    outer.erase()
-    loop.replace(renamed.results[1:])
+    renamed = loop.block.insert(Cloner(sizes=names).op(nest), nest)
+    nest.erase()
+    return renamed
