@@ -90,7 +90,7 @@ def test_a_loop_fills_a_list_without_carrying_it(path, order, reads):
             -y for y in core.for_loop(b, x.shape[0], step, [b.zeros((1, x.shape[1]), F32), b.full(x.shape, 7, F32)])
         ]
 
-    lengths = [(normal(steps, 3),) for steps in (0, 1, 16, 17, 130, 1100, 5)]
+    lengths = [(normal(steps, 3),) for steps in (0, 1, 32, 33, 257, 2100, 5)]
     assert same_on_litert(path, program, normal(70, 2), also=lengths, tolerance=1e-4).count("while") > 3
     for subgraph in read_model(path)[0]["subgraphs"]:  # The format's verifier asks this.
         assert all({*op["outputs"]}.isdisjoint([*op["inputs"], *subgraph["inputs"]]) for op in subgraph["operators"])
@@ -105,7 +105,7 @@ def test_lists_are_filled_along_any_axis_while_other_sizes_change(path):
 
         return [-y for y in core.for_loop(b, count, step, [b.zeros([0], I32), x, x])]
 
-    x = normal(60, 90)
+    x = normal(70, 90)
     same_on_litert(path, program, x, np.int32(43), also=[(x, np.int32(0))], open_axes=False)
 
 

@@ -125,7 +125,7 @@ class _Index:
 class Window:
     """For a list that is walked at a steady pace: the rows that the next iterations will touch.
 
-    DYNAMIC_UPDATE_SLICE cannot be prepared on a tensor with no rows, so the nest carries the list with spare ones after it.
+    DYNAMIC_UPDATE_SLICE cannot be prepared on a tensor with no rows, so the nest carries the list with spare rows.
     An index that is out of range finds the window at that end of the list, and is clamped as it would have been.
     """
 

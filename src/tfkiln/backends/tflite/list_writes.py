@@ -23,7 +23,7 @@ _MOST_ITERATIONS = (32, 256, 2048, 16384)
 """Of one run at each level, from the innermost."""
 _SEARCHED_LEVELS = 3
 """A read searches the journal of every level, which must therefore not be too long."""
-_SHORTEST = 32
+_SHORTEST = 2 * _MOST_ITERATIONS[0]
 _SMALLEST_BYTES = 1 << 14
 """A list of no more rows or bytes than these is quicker to copy."""
 
