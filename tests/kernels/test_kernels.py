@@ -26,6 +26,13 @@ PRELUDE = """
 #include "kernels.h"
 #include "generated.h"
 
+/* The cases only fill in structs, and optimising that would take most of the test's time. */
+#ifdef __clang__
+#define UNOPTIMISED __attribute__((optnone))
+#else
+#define UNOPTIMISED __attribute__((optimize("O0")))
+#endif
+
 static FILE *given, *answers;
 static void *held[100];
 static int held_count;
@@ -111,7 +118,7 @@ def program():
     given, unit = [], Unit()
     bodies = ("\n".join(statements(case, given, unit)) for case in CASES.values())
     functions = [
-        f"void case_{i}(kiln_pool *pool, int threads) {{\nkiln_thread thread;\n{body}\n}}"
+        f"UNOPTIMISED void case_{i}(kiln_pool *pool, int threads) {{\nkiln_thread thread;\n{body}\n}}"
         for i, body in enumerate(bodies)
     ]
     calls = "".join(f"case_{i}(pool, threads);\n" for i in range(len(CASES)))

@@ -7,7 +7,7 @@ target, asks here about
 
 - what follows the result: `last_bit_shows` and `noise_shows`;
 - what the weights look like: `is_handmade` and `suits_winograd`;
-- the size of the constants that move: `may_fold_scale` and `may_move_terms`.
+- the size of the constants that move: the `may_` functions, which ask the other two questions as well.
 
 What the input holds is known only at run time. The native Winograd kernel looks at each patch before it mixes it.
 """
@@ -121,7 +121,7 @@ def _is_ordinary_product(op: Op) -> bool:
     )
 
 
-def _is_positive(value: Value, or_zero: bool = False, depth: int = 8) -> bool:
+def _is_positive(value: Value, or_zero: bool = False, depth: int = 12) -> bool:
     """Whether it stays clear of zero however its inputs are rounded, as a variance plus epsilon does."""
     if value.constant is not None:
         return bool(np.all(value.constant >= 0 if or_zero else value.constant > 0))
@@ -130,7 +130,9 @@ def _is_positive(value: Value, or_zero: bool = False, depth: int = 8) -> bool:
         return False
     if op.kind in ("exp", "logistic", "softmax"):
         return True
-    if op.kind == "abs" or (op.kind == "mul" and op.operands[0] is op.operands[1]):
+    if op.kind == "select":
+        return all(_is_positive(arm, or_zero, depth - 1) for arm in op.operands[1:])
+    if op.kind in ("abs", "dims") or (op.kind == "mul" and op.operands[0] is op.operands[1]):
         return or_zero
     if op.kind in ("reduce", "mean"):  # A sum of many squares is not near zero by accident.
         return _is_positive(op.operands[0], True, depth - 1)
@@ -203,6 +205,11 @@ def _stays_in_range(weights: Array, scale: Array) -> bool:
     with np.errstate(under="ignore"):
         is_lost = (np.abs(weights * scale) < limits.tiny) & (sizes != 0)
     return not np.any(is_lost & (np.abs(weights) > limits.tiny * _LARGEST_SCALE))
+
+
+def may_distribute(weights: Array, result: Value) -> bool:
+    """Whether a product with `weights` may change places with a sum or a weighted mean, on the way to `result`."""
+    return not is_handmade(weights) and not noise_shows(result)
 
 
 def may_invert(divisor: float, result: Value) -> bool:

@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from tfkiln.core.definitions import define
 from tfkiln.core.elementwise import broadcast_shapes
 from tfkiln.core.layout import (
     broadcast_to,
+    concat,
     conform,
     dilate,
     pad,
@@ -25,7 +27,7 @@ from tfkiln.core.tensor import Tensor
 from tfkiln.core.windows import Padding
 from tfkiln.errors import InvalidError
 from tfkiln.ir import Array, Dim, Shape, TensorType
-from tfkiln.ir.dims import ceil_div, max_dim, product
+from tfkiln.ir.dims import ceil_div, evaluate, max_dim, product, provably_le
 from tfkiln.ir.dtypes import BF16, F16, dtype_of
 
 
@@ -128,13 +130,36 @@ def _expand_conv_transpose(
         min(size, stride) if isinstance(size, int) else stride
         for size, stride in zip(kernel.shape, strides, strict=False)
     ]
-    kernel = _by_phase(kernel, phases, groups)
-    full = tuple((span - 1, span - 1) for span in windows.dilated(kernel.shape[:count], gaps))
-    x = conv(x, kernel, [1] * count, full, gaps, groups)
+    window, kernel = kernel.shape[:count], _by_phase(kernel, phases, groups)
+    spans = windows.dilated(kernel.shape[:count], gaps)
+    exact = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in zip(spans, padding, strict=True))
+    if set(strides) == {1} and all(provably_le(0, side) for pair in exact for side in pair):
+        return conform(conv(x, kernel, strides, exact, gaps, groups), (x.shape[0], *spatial, groups * depth))
+    if groups == 1 and all(isinstance(size, int) and size > 0 for size in window):
+        x = _convolve_phases(x, kernel, window, phases, gaps)
+    else:
+        x = conv(x, kernel, [1] * count, tuple((span - 1, span - 1) for span in spans), gaps, groups)
     for axis, (size, stride, (low, _)) in enumerate(zip(spatial, strides, padding, strict=True), 1):
         x = _interleaved(x, axis, phases[axis - 1], product(phases[axis:]) * depth, stride, groups)
         x = slice_along(pad_along(x, axis, 0, max_dim(low + size - x.shape[axis], 0)), axis, low, size)
     return x
+
+
+def _convolve_phases(x: Tensor, kernel: Tensor, window: Shape, phases: Sequence[int], gaps: Sequence[int]) -> Tensor:
+    """Where the stride does not divide the window, the later phases have a tap less. They leave it out, since a weight
+    of zero would cost time and would carry an infinity out of its window as a NaN."""
+    count, depth = len(phases), kernel.shape[-1] // math.prod(phases)
+    longer = [evaluate(size, {}) % each or each for size, each in zip(window, phases, strict=True)]
+    lacking = [[0] * long + [1] * (each - long) for long, each in zip(longer, phases, strict=True)]
+    parts, first = [], 0
+    for lacks, alike in itertools.groupby(itertools.product(*lacking)):
+        width = len(list(alike))
+        taps = slice_along(kernel[tuple(slice(lack, None) for lack in lacks)], -1, first * depth, width * depth)
+        spans = windows.dilated(kernel.shape[:count], gaps)
+        padding = tuple((span - 1 - lack, span - 1) for span, lack in zip(spans, lacks, strict=True))
+        parts.append(conv(x, taps, [1] * count, padding, gaps))
+        first += width
+    return concat(parts, -1)
 
 
 def _by_phase(kernel: Tensor, phases: Sequence[int], groups: int) -> Tensor:

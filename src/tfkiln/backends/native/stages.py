@@ -14,6 +14,7 @@ from tfkiln.backends.native.schedule.fourier import has_known_length
 from tfkiln.backends.native.schedule.loop_fusion import fuse
 from tfkiln.backends.native.schedule.parallel_loops import pair_loops
 from tfkiln.backends.native.schedule.planning import merge_and_split, schedule_nests
+from tfkiln.backends.native.select import reordering
 from tfkiln.backends.native.text.lowering import has_text_kernel, is_text_op, lower_text
 from tfkiln.core import definition_of
 from tfkiln.core.activations import ACTIVATIONS
@@ -66,6 +67,7 @@ def lower(function: Function, is_compact: bool = True, machine: Machine = ANY_MA
 def passes(is_compact: bool = True, machine: Machine = ANY_MACHINE) -> list[FunctionPass]:
     return [
         lower_text,
+        reorder_layers,
         partial(select_kernels, is_compact=is_compact),
         partial(expand_composites, is_compact=is_compact),
         expand_activations,
@@ -77,6 +79,12 @@ def passes(is_compact: bool = True, machine: Machine = ANY_MACHINE) -> list[Func
         pair_loops,
         insert_copies,
     ]
+
+
+def reorder_layers(function: Function) -> None:
+    """Move each pointwise layer before the upsampling or gather that it follows, and after the pool that follows it."""
+    if BUDGETED not in function.attrs and reordering.rules.apply(function):
+        remove_dead_code(function)
 
 
 def select_kernels(function: Function, is_compact: bool) -> None:

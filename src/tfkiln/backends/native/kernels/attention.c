@@ -42,6 +42,12 @@ static key_block keys_from(const kiln_attention_layer *layer, const one_head *he
     return (key_block){first, count, k + at * k_row, v + at * v_row, k_row, v_row};
 }
 
+KILN_INLINE vfloat stepped(int kind, vfloat score, vfloat by, float number) {
+    return kind == KILN_KEEP_SCORES       ? vselect(by != 0.0f, score, vsplat(number))
+           : kind == KILN_MULTIPLY_SCORES ? score * by
+                                          : score + by;
+}
+
 static void attend_one_query(const kiln_attention_layer *layer, const one_head *head, ptrdiff_t query) {
     const float *q = head->q + query * layer->q.row;
     float *y = head->y + query * layer->y.row;
@@ -63,7 +69,7 @@ static void attend_one_query(const kiln_attention_layer *layer, const one_head *
             for (ptrdiff_t i = 0; i < count; i += KILN_LANES) {
                 const vfloat score = vload_first(scores + i, count - i, 0);
                 const vfloat other = by ? vload_first(by + i, count - i, 0) : vsplat(step->number);
-                vstore(scores + i, step->multiplies ? score * other : score + other);
+                vstore(scores + i, stepped(step->kind, score, other, step->number));
             }
         }
         const float block_peak = kiln_peak(scores, count);
@@ -99,7 +105,7 @@ static void start_queries(const kiln_attention_layer *layer, const one_head *hea
 }
 
 /* Multiplies a block of scores by `scale`, takes a step, and leaves in `peak` the larger of it and the new scores. */
-KILN_INLINE void take_score_step(const bool multiplies, const kiln_score_step *step, const float *by, float scale,
+KILN_INLINE void take_score_step(const int kind, const kiln_score_step *step, const float *by, float scale,
                                  ptrdiff_t queries, float *scores, ptrdiff_t keys, vfloat peak[KILN_PANEL_VECTORS]) {
     const bool per_query = by && step->by.row;
     _Alignas(KILN_CACHE_LINE) float columns[KEY_BLOCK * KILN_PANEL];
@@ -115,7 +121,7 @@ KILN_INLINE void take_score_step(const bool multiplies, const kiln_score_step *s
             const ptrdiff_t at = key * KILN_PANEL + j * KILN_LANES;
             const vfloat other = per_query ? vload(columns + at) : vsplat(by ? by[key] : number);
             const vfloat scaled = vin_register(vload(scores + at) * scale);
-            const vfloat score = multiplies ? scaled * other : scaled + other;
+            const vfloat score = stepped(kind, scaled, other, number);
             vstore(scores + at, score);
             highest[j] = vat_least(highest[j], score);
         }
@@ -133,10 +139,12 @@ static void adjust_scores(const kiln_attention_layer *layer, const one_head *hea
         const float *by = head->steps[s] ? head->steps[s] + panel->first * step->by.row + keys->first : NULL;
         const float scale = s == 0 ? layer->scale : 1;
         memcpy(peak, panel->peak, sizeof panel->peak);
-        if (step->multiplies)
-            take_score_step(true, step, by, scale, panel->count, scores, keys->count, peak);
+        if (KILN_USES(KILN_KEEP_SCORES) && step->kind == KILN_KEEP_SCORES)
+            take_score_step(KILN_KEEP_SCORES, step, by, scale, panel->count, scores, keys->count, peak);
+        else if (KILN_USES(KILN_MULTIPLY_SCORES) && step->kind == KILN_MULTIPLY_SCORES)
+            take_score_step(KILN_MULTIPLY_SCORES, step, by, scale, panel->count, scores, keys->count, peak);
         else
-            take_score_step(false, step, by, scale, panel->count, scores, keys->count, peak);
+            take_score_step(KILN_ADD_TO_SCORES, step, by, scale, panel->count, scores, keys->count, peak);
     }
 }
 
@@ -195,6 +203,48 @@ static void attend_to_block(const kiln_attention_layer *layer, const one_head *h
     });
 }
 
+/* At least the length of the longest of some rows. NaN if one of them holds a NaN. */
+static float longest_row(const float *rows, ptrdiff_t stride, ptrdiff_t count, ptrdiff_t size) {
+    vfloat most = vsplat(0);
+    for (; count > 0; count--, rows += stride) {
+        vfloat squares = vsplat(0);
+        for (ptrdiff_t i = 0; i < size; i += KILN_LANES) {
+            const vfloat x = vload_first(rows + i, size - i, 0);
+            squares = vfma(x, x, squares);
+        }
+        most = vmax(most, squares);
+    }
+    return __builtin_sqrtf(vsum_lanes(most) + 1e-30f);
+}
+
+KILN_INLINE vfloat added_by(const kiln_score_step *step, vfloat by) {
+    return step->kind == KILN_KEEP_SCORES ? vselect(by != 0.0f, vsplat(0), vsplat(step->number)) : by;
+}
+
+/* How many of a block's first keys can have any weight for a panel's queries. No score is larger in size than `bound`
+ * before the mask, so one that the mask puts far enough below a query's peak has a weight of exactly zero. */
+static ptrdiff_t visible_keys(const kiln_attention_layer *layer, const one_head *head, const query_panel *panel,
+                              const key_block *keys, float bound) {
+    const kiln_score_step *step = &layer->steps[0];
+    const float *mask = head->steps[0] + panel->first * step->by.row + keys->first;
+    float lowest_peak = __builtin_inff();
+    for (ptrdiff_t i = 0; i < panel->count; i++) {
+        const float first = added_by(step, vsplat(mask[i * step->by.row]))[0] - bound;
+        const float so_far = panel->peak[i / KILN_LANES][i % KILN_LANES], peak = first > so_far ? first : so_far;
+        if (peak < lowest_peak) lowest_peak = peak;
+    }
+    const float hidden = lowest_peak - 1e-5f * __builtin_fabsf(lowest_peak) - bound - 110;
+    ptrdiff_t count = keys->count;
+    for (; count > 0; count = (count - 1) / KILN_LANES * KILN_LANES) {
+        const ptrdiff_t at = (count - 1) / KILN_LANES * KILN_LANES;
+        vint visible = {0};
+        for (ptrdiff_t i = 0; i < panel->count; i++)
+            visible |= ~(added_by(step, vload_first(mask + i * step->by.row + at, count - at, 0)) < hidden);
+        if (vsum_lanes((vfloat)(visible & vfirst_lanes(count - at) & (vint)vsplat(1))) != 0) break;
+    }
+    return count;
+}
+
 static void attend_many_queries(const kiln_attention_layer *layer, const one_head *head, kiln_range range,
                                 float *scratch) {
     query_panel panels[QUERY_PANELS];
@@ -208,22 +258,38 @@ static void attend_many_queries(const kiln_attention_layer *layer, const one_hea
         start_queries(layer, head, &panels[i]);
     }
     float *scores = scratch, *values = scratch + KEY_BLOCK * KILN_PANEL;
+    const bool has_lone_mask = layer->step_count == 1 && layer->steps[0].kind != KILN_MULTIPLY_SCORES && head->steps[0];
+    const bool may_skip = has_lone_mask && layer->keys > 2 * KILN_PANEL && count > 1;
+    const ptrdiff_t queries = panels[count - 1].first + panels[count - 1].count - panels[0].first;
+    const float *q = head->q + panels[0].first * layer->q.row;
+    const float longest_query = may_skip ? longest_row(q, layer->q.row, queries, layer->key_size) : 0;
     for (key_block keys = {0}; (keys = keys_from(layer, head, keys.first + keys.count)).count;) {
         kiln_transpose(values, KEY_BLOCK, keys.v, keys.v_row, keys.count, layer->value_size);
-        for (ptrdiff_t i = 0; i < count; i++)
-            attend_to_block(layer, head, &panels[i], &keys, values, scores);
+        /* The bound is worked out only if the mask hides something. It is NaN if a value is not finite, since even a
+         * weight of zero passes that on. */
+        const bool skips = may_skip && visible_keys(layer, head, &panels[0], &keys, 0) < keys.count;
+        const float bound = !skips ? 0
+                                   : 1.01f * __builtin_fabsf(layer->scale) * longest_query *
+                                             longest_row(keys.k, keys.k_row, keys.count, layer->key_size) +
+                                         0 * longest_row(keys.v, keys.v_row, keys.count, layer->value_size);
+        for (ptrdiff_t i = 0; i < count; i++) {
+            key_block seen = keys;
+            if (skips) seen.count = visible_keys(layer, head, &panels[i], &keys, bound);
+            if (seen.count) attend_to_block(layer, head, &panels[i], &seen, values, scores);
+        }
     }
     for (ptrdiff_t i = 0; i < count; i++)
         finish_queries(layer, head, &panels[i]);
 }
 
-static ptrdiff_t parts_per_head(const kiln_attention_layer *layer) {
-    return kiln_groups_of(layer->queries, QUERY_PANELS * KILN_PANEL);
-}
+typedef struct {
+    const kiln_attention_layer *layer;
+    ptrdiff_t parts; /* Of each head's queries. */
+} attention_job;
 
 static void do_attention_parts(const kiln_thread *thread, const void *job, ptrdiff_t begin, ptrdiff_t end) {
-    const kiln_attention_layer *layer = job;
-    const ptrdiff_t parts = parts_per_head(layer), panels = kiln_groups_of(layer->queries, KILN_PANEL);
+    const kiln_attention_layer *layer = ((const attention_job *)job)->layer;
+    const ptrdiff_t parts = ((const attention_job *)job)->parts, panels = kiln_groups_of(layer->queries, KILN_PANEL);
     for (ptrdiff_t part = begin; part < end; part++) {
         const ptrdiff_t index = part / parts;
         one_head head = {
@@ -246,10 +312,15 @@ static void do_attention_parts(const kiln_thread *thread, const void *job, ptrdi
 
 KILN_API void kiln_attention(const kiln_thread *thread, const kiln_attention_layer *layer) {
     if (layer->queries == 0 || layer->value_size == 0) return;
-    const ptrdiff_t parts = parts_per_head(layer);
     const double cycles =
         (layer->queries + 3.0) * layer->keys * (layer->key_size + layer->value_size + 16) / KILN_PANEL;
-    kiln_split(thread, do_attention_parts, layer, layer->batch * layer->heads * parts, cycles / parts);
+    const ptrdiff_t heads = layer->batch * layer->heads, panels = kiln_groups_of(layer->queries, KILN_PANEL);
+    const int threads = kiln_threads_for(thread, cycles * heads);
+    /* A few heads are cut until the threads can have equal shares. */
+    ptrdiff_t parts = kiln_groups_of(panels, QUERY_PANELS);
+    while (heads * parts % threads && heads * parts < 8 * threads && 2 * parts < panels)
+        parts++;
+    kiln_split(thread, do_attention_parts, &(attention_job){layer, parts}, heads * parts, cycles / parts);
 }
 
 #undef LOWEST_PEAK

@@ -12,9 +12,10 @@ typedef struct {
     ptrdiff_t batch, head, row;
 } kiln_heads;
 
-/* Multiplies the scores by something, or adds something to them. */
+/* Adds something to the scores, multiplies them by it, or keeps them where it is not zero and puts `number` elsewhere.
+ */
 typedef struct {
-    bool multiplies;
+    enum { KILN_ADD_TO_SCORES, KILN_MULTIPLY_SCORES, KILN_KEEP_SCORES } kind;
     kiln_heads by; /* A row for each query. Its distances may be 0, and its values NULL for `number`. */
     float number;
 } kiln_score_step;
@@ -24,6 +25,7 @@ enum { KILN_MOST_SCORE_STEPS = 6 };
 /* y = softmax(steps(scale q k')) v
  *
  * The steps are taken in the model's order, since a mask of -1e9 rounds away whatever was added before it.
+ * Keys that a lone mask hides from a whole panel of queries are skipped, where that provably changes no bit.
  *
  * The last `new_keys` keys and values are in tensors of their own, so a decoder's cache is read where it is.
  *

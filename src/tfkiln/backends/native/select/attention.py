@@ -10,18 +10,21 @@ from tfkiln.backends.native.select.views import View, view_of
 from tfkiln.core import Tensor
 from tfkiln.ir import Dim, Op, Shape, Value
 from tfkiln.ir.dims import product
+from tfkiln.ir.dtypes import F32
 
 _MOST_STEPS = 6
+_ADD, _MULTIPLY, _KEEP = "KILN_ADD_TO_SCORES", "KILN_MULTIPLY_SCORES", "KILN_KEEP_SCORES"
 
 
 @dataclass(frozen=True)
 class _Step:
     """`kiln_score_step`. `by` is a number, or a tensor that broadcasts to `shape` and is perhaps `negated`."""
 
-    multiplies: bool
+    kind: str
     by: Value | float
     shape: Shape
     negated: bool = False
+    elsewhere: float | None = None
 
 
 @dataclass
@@ -61,15 +64,15 @@ def select_attention(plan: Plan, softmax: Op) -> None:
 
     inputs = {"q": q, **_old_and_new(k, v)}
     steps, scale = scores.steps, 1.0
-    if steps and steps[0].multiplies and isinstance(number := steps[0].by, float):
+    if steps and steps[0].kind == _MULTIPLY and isinstance(number := steps[0].by, float):
         steps, scale = steps[1:], number
     fields: dict[str, Field | None] = {}
     for at, step in enumerate(steps):
-        fields[f"steps[{at}].multiplies"] = int(step.multiplies)
-        if isinstance(step.by, float):
-            fields[f"steps[{at}].number"] = step.by
-        else:
-            by = -b.wrap(step.by) if step.negated else b.wrap(step.by)
+        fields[f"steps[{at}].kind"] = step.kind
+        fields[f"steps[{at}].number"] = step.by if isinstance(step.by, float) else step.elsewhere
+        if not isinstance(step.by, float):
+            by = b.wrap(step.by)
+            by = (~by if step.negated else by).astype(F32) if step.kind == _KEEP else -by if step.negated else by
             inputs[f"steps[{at}].by"] = _spread(by, step.shape, (*q.shape[:-1], keys))
     views = {name: view_of(tensor.value, second.block) for name, tensor in inputs.items()}
     sizes = {name: tensor.shape[-2:] for name, tensor in inputs.items()} | {"y": (queries, value_size)}
@@ -139,6 +142,8 @@ def _inner_operand(op: Op) -> Value | None:
     """The operand through which a product may be reached."""
     if op.name in ("core.reshape", "core.transpose"):
         return op.operands[0]
+    if op.name == "core.select":
+        return next((x for x in op.operands[1:] if x.type == op.result.type and x.constant is None), None)
     if op.name not in ("core.add", "core.sub", "core.mul", "core.div") or op.operands[0] is op.operands[1]:
         return None
     candidates = op.operands[:1] if op.kind in ("sub", "div") else op.operands
@@ -152,20 +157,23 @@ def _step_back(scores: _Scores, op: Op, inner: Value) -> bool:
         return tuple(op.attrs["axes"]) == (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
     if op.kind == "reshape":
         return not scores.transposed or shape[-2:] == inner.type.shape[-2:]
-    left, right = op.operands
+    left, right = op.operands[-2:]
     other = right if left is inner else left
     number = float(other.constant.item()) if other.constant is not None and other.constant.size == 1 else None
-    multiplies = op.kind in ("mul", "div")
-    if len(scores.steps) == _MOST_STEPS or (number is None and (scores.transposed or op.kind == "div")):
+    kind = _MULTIPLY if op.kind in ("mul", "div") else _ADD
+    if len(scores.steps) == _MOST_STEPS or (scores.transposed and (number is None or op.kind == "select")):
         return False
-    if number is None:
-        scores.steps.insert(0, _Step(multiplies, other, shape, negated=op.kind == "sub"))
-    elif op.kind != "div":
-        scores.steps.insert(0, _Step(multiplies, -number if op.kind == "sub" else number, shape))
-    elif regrouping.may_invert(number, op.result):
-        scores.steps.insert(0, _Step(multiplies, 1 / number, shape))
+    if op.kind == "select" and number is not None:
+        step = _Step(_KEEP, op.operands[0], shape, negated=right is inner, elsewhere=number)
+    elif op.kind not in ("select", "div") and number is None:
+        step = _Step(kind, other, shape, negated=op.kind == "sub")
+    elif op.kind != "div" and number is not None:
+        step = _Step(kind, -number if op.kind == "sub" else number, shape)
+    elif number is not None and regrouping.may_invert(number, op.result):
+        step = _Step(kind, 1 / number, shape)
     else:
         return False
+    scores.steps.insert(0, step)
     return True
 
 
