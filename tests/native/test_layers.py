@@ -95,3 +95,46 @@ def test_computed_weights_are_packed_before_the_loop_that_uses_them():
         return [tf.while_loop(lambda i, _: i < 3, lambda i, h: [i + 1, tf.tanh(h @ weights)], [0, x])[1]]
 
     agrees_natively(program, (normal(5, 20), normal(20, 20) / 4), mode="static")
+
+
+def conv(x, taps, columns, seed=0):
+    return tf.nn.relu(tf.nn.conv2d(x, normal(taps, taps, x.shape[-1], columns, seed=seed) / 9, 1, "SAME"))
+
+
+def test_layers_write_into_the_concatenations_that_others_still_read():
+    def program(x):
+        grown = first = conv(tf.ensure_shape(x, [None, None, None, 5]), 3, 20)
+        for seed in range(3):
+            inner, grown = grown, tf.concat([grown, conv(tf.tanh(grown), 3 - 2 * (seed % 2), 17, seed)], -1)
+        kept, changed = tf.split(conv(grown, 1, 32), 2, -1)
+        added = changed + conv(changed, 3, 16)
+        twice = tf.concat([kept, added, tf.nn.max_pool2d(added, 3, 1, "SAME"), added, first], -1)
+        looped = tf.while_loop(lambda i, _: i < 2, lambda i, y: [i + 1, y + first], [0, first])[1]
+        return [twice, tf.reduce_mean(inner, (1, 2)), looped, tf.concat([grown, grown], -1)]
+
+    agrees_natively(program, (normal(2, 9, 7, 5),), (normal(1, 1, 1, 5),))
+
+
+def test_a_block_that_appends_channels_copies_nothing():
+    function = Function("block", Region(Block([TensorType(F32, (1, 8, 8, 24))])))
+    b = core.Builder(function)
+    x = core.matmul(b.wrap(function.arguments[0]), b.constant(normal(24, 32)))
+    for _ in range(3):
+        x = core.concat([x, core.matmul(x, b.constant(normal(x.shape[-1], 16)))], -1)
+    function.body.insert(Op("func.return", [x.value]))
+    stages.lower(function, is_compact=False)
+    assert [op.kind for op in function.body if op.kind != "constant"] == ["empty", *["kernel"] * 4, "return"]
+
+
+def test_the_gradient_of_a_kernel():
+    def program(x, gradient, signal, its_gradient):
+        backwards = tf.compat.v1.nn.conv2d_backprop_filter
+        x, gradient = tf.ensure_shape(x, [None, None, None, 15]), tf.ensure_shape(gradient, [None, None, None, 37])
+        signal, its_gradient = (tf.ensure_shape(z, [1, 1, None, 2]) for z in (signal, its_gradient))
+        return [
+            backwards(x, [3, 3, 15, 37], gradient, [1, 2, 1, 1], "SAME"),
+            backwards(signal, [1, 4, 2, 2], its_gradient, [1] * 4, "SAME"),
+        ]
+
+    signals = normal(1, 1, 600, 2), normal(1, 1, 600, 2, seed=1)
+    agrees_natively(program, *((normal(n, 41, 9, 15), normal(n, 21, 9, 37), *signals) for n in (17, 1, 0)))

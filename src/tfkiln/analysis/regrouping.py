@@ -24,7 +24,7 @@ _STEPS |= {"equal", "not_equal", "less", "less_equal"}
 _RANKINGS = {"arg_reduce", "argsort", "top_k"}
 _POLES = {"sqrt": 0, "rsqrt": 0, "log": 0, "pow": 0, "div": 1, "atan2": 1}
 """For each, the operand to which it is endlessly sensitive near zero."""
-_PRODUCTS = {"matmul", "conv", "conv_transpose"}
+_PRODUCTS = {"matmul", "conv", "conv_transpose", "kernel_gradient"}
 _INEXACT = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic", "erf", "erfc", "gelu", "swish"}
 _INEXACT |= {"elu", "softmax", "log_softmax", "fft", "rfft", "irfft"}
 """No two runtimes agree on the last bits of these, so no model can count on them."""

@@ -61,6 +61,8 @@ def operations_of(op: Op, sizes: Sizes) -> float:
         return 2 * results * x[-2 if op.attrs["transpose_x"] else -1] * weight * (2 if dtype.is_complex else 1)
     if op.kind == "conv":
         return 2 * results * math.prod(_shape(op.operands[1], sizes)[:-1]) * weight
+    if op.kind == "kernel_gradient":
+        return 2 * results * math.prod(_shape(op.operands[1], sizes)[:-1]) * weight
     if op.kind == "conv_transpose":
         return 2 * math.prod(x) * math.prod(_shape(op.operands[1], sizes)[:-1]) * weight
     if op.kind in ("fft", "rfft", "irfft"):

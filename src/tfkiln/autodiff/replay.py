@@ -17,7 +17,7 @@ from tfkiln.ir.dtypes import I32
 from tfkiln.rewrite.rebuild import CoreRebuilder
 
 _CHECKS = ("core.check", "core.require")
-_COSTLY = ("matmul", "conv", "conv_transpose", "grow")
+_COSTLY = ("matmul", "conv", "conv_transpose", "kernel_gradient", "grow")
 
 
 @dataclass(frozen=True)

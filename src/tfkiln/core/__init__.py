@@ -5,6 +5,7 @@ hold (`b.check`, `b.require`). The functions here take tensors, which know their
 """
 
 from tfkiln.core import sampling as sampling
+from tfkiln.core import kernel_gradient as kernel_gradient
 from tfkiln.core import sources as sources
 from tfkiln.core.activations import (
     elu,

@@ -1,16 +1,24 @@
 """The gradient of a convolution with respect to its kernel."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tfkiln.core import windows
+from tfkiln.core.definitions import define
 from tfkiln.core.layout import move_axis, pad, reshape, stack
 from tfkiln.core.linear import matmul
 from tfkiln.core.reductions import reduce
 from tfkiln.core.tensor import Tensor
+from tfkiln.ir import Shape, TensorType
 from tfkiln.ir.dims import product
 
 
-def kernel_gradient(
+def _kernel_gradient_type(x: TensorType, gradient: TensorType, window: Shape, groups: int, **_: Any) -> TensorType:
+    return TensorType(x.dtype, (*window, x.shape[-1] // groups, gradient.shape[-1]))
+
+
+def _expand_kernel_gradient(
+    _: Any,
     x: Tensor,
     gradient: Tensor,
     window: Sequence[int],
@@ -35,3 +43,19 @@ def kernel_gradient(
     padded = pad(x, [(0, 0), *padding, (0, 0)])
     taps = windows.taps(window, strides, dilations, gradient.shape[1:-1])
     return reshape(stack([correlated(padded[index]) for _, index in taps]), (*window, depth, outputs))
+
+
+define("kernel_gradient", _kernel_gradient_type, expand=_expand_kernel_gradient)
+
+
+def kernel_gradient(
+    x: Tensor,
+    gradient: Tensor,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: windows.Padding,
+    dilations: Sequence[int],
+    groups: int,
+) -> Tensor:
+    geometry = {"window": tuple(window), "strides": tuple(strides), "dilations": tuple(dilations)}
+    return x.builder.emit("kernel_gradient", x, gradient, **geometry, padding=tuple(padding), groups=groups)

@@ -35,6 +35,9 @@ COPY = _define("copy")
 SIDE_BY_SIDE = _define("side_by_side")
 """Regions that do not depend on one another. Its results are what they yield, one region after another."""
 
+IN_PLACE = "in_place"
+"""The attribute of a kernel call whose result is its first operand, updated."""
+
 
 def is_scalar(value: Value) -> bool:
     """Whether it lives in a C variable and not in a buffer."""
@@ -59,7 +62,7 @@ def aliased_results(op: Op) -> list[Value]:
     """For each of the first operands of `op`, the value that carries on in its memory."""
     if op.name == NEST:
         return list(op.attrs["updated"])
-    if op.name == "core.grow":
+    if op.name == "core.grow" or IN_PLACE in op.attrs:
         return op.results
     if op.role is Role.LOOP:
         return op.blocks[1].arguments

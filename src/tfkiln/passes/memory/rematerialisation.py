@@ -173,6 +173,8 @@ def _can_overwrite(op: Op) -> bool:
 def _work(op: Op, sizes: Mapping[str, int]) -> int:
     """An estimate of an op's time: the bytes that it moves, plus for a product an eighth of its multiplications."""
     moved = sum(bytes_of(value, sizes) for value in (*op.operands, *op.results))
+    if op.kind == "kernel_gradient":
+        return moved + evaluate(product([*op.result.type.shape, *op.operands[1].type.shape[:-1]]), sizes) // 8 + 1
     if op.kind not in ("matmul", "conv", "conv_transpose"):
         return moved + 1
     result, weights = op.result.type.shape, op.operands[1].type.shape

@@ -12,7 +12,7 @@ from tfkiln.ir.dependencies import symbols_mentioned
 from tfkiln.ir.dims import symbols_of
 from tfkiln.ir.dtypes import STRING
 
-_HEAVY = ("matmul", "conv", "conv_transpose", "while")
+_HEAVY = ("matmul", "conv", "conv_transpose", "kernel_gradient", "while")
 
 
 @dataclass(frozen=True)

@@ -117,8 +117,8 @@ def _moves_anything(scope: Scope, op: Op) -> str:
 def _kernel(scope: Scope, op: Op) -> None:
     call, unit = op.attrs["call"], scope.unit
     unit.sources.update(call.sources)
-    for result in op.results:
-        scope.make_room(result)
+    if vocabulary.IN_PLACE not in op.attrs:
+        scope.make_room(op.result)
     operands, results = ([scope.address(value) for value in values] for values in (op.operands, op.results))
     _unless_empty(scope, op.results[0].type.shape, call.render("thread", operands, results, scope.size, unit.map))
 

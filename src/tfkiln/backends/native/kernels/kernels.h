@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "best_column.h"
 #include "chain.h"
+#include "correlation.h"
 #include "dense.h"
 #include "integer.h"
 #include "rows.h"

@@ -147,7 +147,8 @@ def _outlasts_its_source(op: Op, order: dict[Op, int]) -> bool:
     source = op.operands[0]
     while outer := source.producer(vocabulary.FITTED, *VIEWS):
         source = outer.operands[0]
-    updates = [order[user] for user in source.users if user.name in _UPDATES and user.operands[0] is source]
+    updaters = (user for user in source.users if user.name in _UPDATES or vocabulary.IN_PLACE in user.attrs)
+    updates = [order[user] for user in updaters if user.operands[0] is source]
     pending, seen = [op] if updates else [], set[Op]()
     while pending:
         for user in pending.pop().result.users.keys() - seen:

@@ -145,6 +145,7 @@ _DENSE = ("dense", "patches", "panel", "weights")
 _SOURCES = {
     "kiln_attention": ("attention", "panel", "rows"),
     "kiln_best_column": ("best_column", "rows", *_DENSE),
+    "kiln_correlate": ("correlation", "panel"),
     "kiln_dense": _DENSE,
     "kiln_multiply_sparse": ("sparse",),
     "kiln_multiply_strided": ("strided", "rows"),

@@ -106,7 +106,7 @@ def _can_join(stage: Stage, later: set[Layer]) -> bool:
 
 def _link(layers: Sequence[Layer]) -> list[Stage]:
     owners = {op: layer for layer in layers for op in layer.ops}
-    makers = {layer.result: layer for layer in layers if layer.stack == 1 and isinstance(layer.columns, int)}
+    makers = {layer.result: layer for layer in layers if _can_be_buffered(layer)}
     stages = {layer: Stage(layer, [], _readers(layer, owners)) for layer in layers}
     for layer, stage in stages.items():
         for number, operand in layer.inputs.items():
@@ -124,6 +124,10 @@ def _link(layers: Sequence[Layer]) -> list[Stage]:
         if stage.readers and not all(_reads_only_by_links(stages[reader], layer) for reader in stage.readers):
             stage.readers = None
     return list(stages.values())
+
+
+def _can_be_buffered(layer: Layer) -> bool:
+    return layer.stack == 1 and isinstance(layer.columns, int) and layer.first_column is None
 
 
 def _rows_of_x(layer: Layer) -> Dim:

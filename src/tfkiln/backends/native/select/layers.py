@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tfkiln.backends.native.select.calls import Field, Struct, struct
+from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native.select.calls import Field, Pointer, Struct, struct
 from tfkiln.backends.native.select.epilogues import Epilogue
 from tfkiln.backends.native.select.maps import Operand
 from tfkiln.backends.native.select.matrices import Matrix
@@ -40,6 +41,17 @@ class Layer:
     fields: dict[str, Field | Value | None] = field(default_factory=dict)
     """Those of its weights, and those that only products have."""
     scratch_floats: int = 0
+    first_column: Dim | None = None
+    """If its result is a wider tensor that it updates in place, where in that its own columns begin."""
+
+    def take_write(self, plan: Plan) -> None:
+        """Writes its columns where a write into a wider tensor would have put them."""
+        op, shape = plan.next_op(self.result), self.result.type.shape
+        if op is None or op.name != vocabulary.WRITE or op.operands[0] is self.result or op.attrs["room"] != 0:
+            return
+        if shape[:-1] == op.result.type.shape[:-1] and shape[-1] == self.columns and self.stack == 1:
+            self.epilogue.ops.append(op)
+            self.epilogue.result, self.first_column = op.result, op.attrs["starts"][-1]
 
     @property
     def ops(self) -> list[Op]:
@@ -63,12 +75,12 @@ class Layer:
 
     def describe(self, linked: Collection[int] = (), writes: bool = True, type: str = "kiln_layer") -> Struct:
         """In a chain, the `linked` inputs come from earlier layers, and only the last layer `writes` its result."""
-        epilogue = self.epilogue
+        epilogue, y_row = self.epilogue, self.columns if self.first_column is None else self.result.type.shape[-1]
         return struct(
             type,
             rows=struct(end=self.rows),
             x=self.x.describe_matrix() if self.x and X not in linked else None,
-            y=struct(values=self.result, row=self.columns) if writes else None,
+            y=struct(values=Pointer(self.result, self.first_column or 0), row=y_row) if writes else None,
             addend=epilogue.addend.describe_matrix() if epilogue.addend and ADDEND not in linked else None,
             clamp=epilogue.clamp,
             map=epilogue.map.describe(set(linked)) if epilogue.map else None,

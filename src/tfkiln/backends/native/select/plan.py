@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from tfkiln.analysis.loops import is_defined_outside
+from tfkiln.backends.native import vocabulary
 from tfkiln.backends.native.select.calls import KERNEL, Field, KernelCall, Pointer, Slot, Struct
 from tfkiln.core import Builder
 from tfkiln.ir import Array, Block, Dim, Function, Op, Role, Symbolic, TensorType, Value
@@ -73,8 +74,12 @@ class Plan:
         return made
 
     def call(self, function: str, layer: Struct, result: Value, covered: Iterable[Op], scratch_floats: Dim = 0) -> None:
-        """Have a kernel compute `result` in place of the `covered` ops, the first of which gives it its location."""
-        operands: dict[Value, int] = {}
+        """Have a kernel compute `result` in place of the `covered` ops, the first of which gives it its location.
+
+        If `result` is that of a write, the kernel updates the write's tensor in place, which is its first operand.
+        """
+        write = result.producer(vocabulary.WRITE)
+        operands: dict[Value, int] = {write.operands[0]: 0} if write else {}
 
         def slot(field: Field) -> Field:
             if not isinstance(field, Pointer):
@@ -90,7 +95,13 @@ class Plan:
             # Passes that look for the symbols that an op needs cannot see inside the call.
             "sizes": tuple(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Symbolic))),
         }
-        op = Op(KERNEL, operands, [result.type], attrs, location=covered[0].location)
+        op = Op(
+            KERNEL,
+            operands,
+            [result.type],
+            attrs | ({vocabulary.IN_PLACE: True} if write else {}),
+            location=covered[0].location,
+        )
         self._replacements[result] = result.block.insert(op, result.op).result
         self.claimed.update(covered)
 

@@ -4,6 +4,8 @@ from tfkiln.backends.native.select.attention import select_attention
 from tfkiln.backends.native.select.best_column import select_best_column
 from tfkiln.backends.native.select.calls import struct
 from tfkiln.backends.native.select.chains import call_in_chains
+from tfkiln.backends.native.select.concatenation import concatenate_in_place
+from tfkiln.backends.native.select.correlation import select_correlation
 from tfkiln.backends.native.select.epilogues import Epilogue, follow_prologue
 from tfkiln.backends.native.select.integer import call_integer_dense
 from tfkiln.backends.native.select.layers import Layer
@@ -24,11 +26,16 @@ _FINDERS = {
 
 def select_kernels(function: Function, is_compact: bool = False) -> None:
     """Replace the float32 ops that have a kernel, with the neighbours that it can take in. Wide matches go first."""
+    if not is_compact:  # The whole would hold its memory for longer.
+        concatenate_in_place(function)
     plan, layers = Plan(function, is_compact), []
     for op in plan.unclaimed("core.softmax"):
         select_attention(plan, op)
+    for op in plan.unclaimed("core.kernel_gradient"):
+        select_correlation(plan, op)
     for op in plan.unclaimed(*_FINDERS):
         if layer := _FINDERS[op.name](plan, op):
+            layer.take_write(plan)
             plan.claimed.update(layer.ops)
             layers.append(layer)
     chainable = [layer for layer in layers if layer.kernel != "kiln_dense" or _choose_algorithm(plan, layer)]
