@@ -4,8 +4,8 @@ A builder makes sources (`b.constant`, `b.zeros`, `b.iota`), reads sizes from te
 hold (`b.check`, `b.require`). The functions here take tensors, which know their builder.
 """
 
-from tfkiln.core import sampling as sampling
 from tfkiln.core import kernel_gradient as kernel_gradient
+from tfkiln.core import sampling as sampling
 from tfkiln.core import sources as sources
 from tfkiln.core.activations import (
     elu,
