@@ -113,6 +113,8 @@ KILN_INLINE void store_place(const kiln_transform t, float *place, ptrdiff_t cha
 KILN_INLINE void scatter_patch(const kiln_transform t, const kiln_winograd_layer *layer, const float *const pixels[],
                                float *to, ptrdiff_t stride, vfloat energies[]) {
     const kiln_rounding rounding = layer->rounding;
+    const size_t next_patch =
+        layer->width.tile * layer->direct.window->width.stride * layer->direct.x.row * sizeof(float);
     for (ptrdiff_t next = 0, channels = layer->direct.window->channels; next < channels; next += KILN_LANES) {
         const ptrdiff_t channel = kiln_least(next, channels - KILN_LANES); /* The last vector may overlap. */
         const vfloat weight = t.in_integers ? vsplat(0) : vload(layer->channel_weights + channel);
@@ -121,6 +123,8 @@ KILN_INLINE void scatter_patch(const kiln_transform t, const kiln_winograd_layer
             KILN_UNROLL
             for (int j = 0; j < t.size; j++) {
                 line[j] = vload(pixels[i * t.size + j] + channel);
+                if (j >= t.size - t.tile)
+                    __builtin_prefetch((void *)((uintptr_t)(pixels[i * t.size + j] + channel) + next_patch));
                 if (t.in_integers)
                     line[j] = round_to_steps(rounding, line[j]);
                 else
@@ -247,6 +251,10 @@ static void finish_tile(const kiln_winograd_layer *layer, const output_tile *til
             const float *addend = direct->addend.values ? kiln_element(direct->addend, row, columns.begin) : NULL;
             float *y = kiln_element(direct->y, row, columns.begin);
             for (ptrdiff_t at = 0; at < count; at += KILN_LANES) {
+                if (at % KILN_PANEL == 0) { /* For the next tile. */
+                    __builtin_prefetch(y + at + tile->across * direct->y.row, 1);
+                    if (addend) __builtin_prefetch(addend + at + tile->across * direct->addend.row);
+                }
                 vfloat sum = vload(from + at) + vload(bias + at);
                 if (addend) sum += vload_first(addend + at, count - at, 0);
                 vstore_first(y + at, vat_most(vat_least(sum, low), high), count - at);
