@@ -13,7 +13,7 @@ from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Array, Dim, Op, Value
 from tfkiln.ir.dims import product, symbols_of
 from tfkiln.ir.dtypes import F32, I64
-from tfkiln.rewrite.driver import Rules
+from tfkiln.rewrite.rules import Rules
 
 rules = Rules()
 
