@@ -84,6 +84,14 @@ def test_regular_expressions(pattern, rewrite):
     agrees(apply, LINES, text(pattern).reshape(()), shapes=["open"])
 
 
+@pytest.mark.parametrize("pattern", [r"\B", ""])
+def test_empty_matches_among_wide_and_broken_characters(pattern):
+    x = np.array(
+        ["aaé".encode(), "a€😀".encode(), b"a\x80\x80", b"\xed\xa0\x80", b"\xe0\x80\x80", b"\xf4\x90\x80\x80"], object
+    )
+    agrees(lambda x: strings.regex_replace(x, pattern, "-"), x, shapes=["open"])
+
+
 def test_a_bad_regular_expression_is_an_error():
     both_raise(strings.regex_full_match, LINES, text("(").reshape(()), match="not a regular expression")
 

@@ -11,6 +11,11 @@ from tfkiln.tf.host_ops.arrays import each
 from tfkiln.tf.host_ops.registry import host_op, like_first
 
 _ESCAPE = re.compile(rb"\\([0-9\\])")
+# UTF-8 of two to four bytes as RE2 reads it, which takes surrogates too.
+_WIDE_CHARACTER = re.compile(
+    rb"(?:[\xc2-\xdf]|\xe0[\xa0-\xbf]|[\xe1-\xef][\x80-\xbf]"
+    rb"|(?:\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf])[\x80-\xbf]"
+)
 
 
 @lru_cache(maxsize=256)
@@ -37,13 +42,15 @@ def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[byt
 
     def replace(text: bytes) -> bytes:
         pieces: list[bytes] = []
-        done = 0
-        for match in expression.finditer(text):
+        done = at = 0
+        while at <= len(text) and (match := expression.search(text, at)):
             start, end = match.span()
-            if start == end and pieces and (start == done or b"\x80" <= text[start : start + 1] <= b"\xbf"):
+            if pieces and end == done:  # An empty match may not touch the one before, so RE2 skips a character.
+                wide = _WIDE_CHARACTER.match(text, at)
+                at = wide.end() if wide else at + 1
                 continue
             pieces += text[done:start], rewrite if is_literal else expand(match)
-            done = end
+            done = at = end
             if not everywhere:
                 break
         return b"".join([*pieces, text[done:]])
