@@ -99,7 +99,7 @@ def test_rows_of_any_length_sort_and_select_stably(name):
             x = np.where(x == 2, np.nan, x * np.exp(normal(*shape) * (distinct > 9) * 9))
         return x.astype(name)
 
-    shapes = [(3, 1), (70, 33), (2, 128), (5, 129), (2, 9000), (1, 40_000)]
+    shapes = [(3, 1), (70, 33), (3, 64), (2, 128), (5, 129), (2, 9000), (1, 40_000)]
     calls = [
         (rows(shape, distinct), np.int32(min(count, shape[1])))
         for shape in shapes

@@ -3,7 +3,7 @@
 #include "double_math.h"
 
 enum { MOST_RANKED = 128, RANKED_BITS = 24, WIDEST_DIGIT = 11, MOST_DIGITS = 3, SAMPLES = 127, MOST_PARTS = 8 };
-enum { BATCH = 8 };
+enum { BATCH = 8, SHORT_ROW = 64 };
 
 /* An unsigned number in the order of element `at` of the whole matrix. */
 KILN_INLINE uint64_t key_at(const kiln_order_layer *layer, ptrdiff_t at) {
@@ -122,6 +122,30 @@ static void sort_items(const kiln_order_layer *given, ptrdiff_t row, uint64_t *i
             items[first + swaps] = a, items[first + !swaps] = b;
         }
     }
+}
+
+/* Ranks a short row of 32-bit elements by their whole keys, which leaves no ties to sort. */
+static void order_short_row(const kiln_order_layer *given, ptrdiff_t row) {
+    const kiln_order_layer layer = *given;
+    const int count = (int)layer.columns;
+    int32_t keys[SHORT_ROW], order[SHORT_ROW];
+    for (int i = 0; i < count; i++)
+        keys[i] = (int32_t)key_at(&layer, row * count + i);
+    for (int first = 0; first < count; first += KILN_LANES) {
+        const vint own = VGET(vint, keys + first, count - first), places = vlane_numbers() + first;
+        const int end = (int)kiln_least(first + KILN_LANES, count);
+        vint ranks = VSPLAT(vint, first);
+        /* An equal key comes first if it stands earlier. */
+        for (int i = 0; i < first; i++)
+            ranks += own < keys[i];
+        for (int i = first; i < end; i++)
+            ranks -= (own > keys[i]) | ((own == keys[i]) & (places > i));
+        for (int i = end; i < count; i++)
+            ranks -= own > keys[i];
+        KILN_UNROLL
+        KILN_EACH_LANE if (first + lane < count) order[ranks[lane]] = first + lane;
+    }
+    memcpy(layer.positions + row * layer.count, order, layer.count * sizeof *order);
 }
 
 static void write_positions(const kiln_order_layer *layer, ptrdiff_t row, const uint64_t *items, kiln_range places) {
@@ -256,7 +280,9 @@ static void order_groups(const kiln_thread *thread, const void *job, ptrdiff_t b
     uint64_t *const scratch = layer->scratch + begin * 2 * layer->room;
     const ptrdiff_t columns = layer->columns, last = kiln_share(layer->rows, layer->groups, end - 1).end;
     for (ptrdiff_t row = kiln_share(layer->rows, layer->groups, begin).begin; row < last; row++) {
-        if (layer->room < columns) {
+        if (columns <= SHORT_ROW && (layer->type == KILN_ORDER_FLOAT32 || layer->type == KILN_ORDER_INT32)) {
+            order_short_row(layer, row);
+        } else if (layer->room < columns) {
             select_best(layer, (kiln_range){row * columns, (row + 1) * columns}, (entry *)scratch);
             write_heap(layer, row, (entry *)scratch);
         } else {
