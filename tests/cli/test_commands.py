@@ -117,7 +117,8 @@ def test_bench_reports_each_back_end(tfkiln):
         tfkiln("bench", MODEL, "--backend", "reference", "--backend", "native", "--seconds", 0, "--json")[1]
     )
     assert list(report["backends"]) == ["reference", "native"]
-    recurrent = [row for layer, row in report["layers"].items() if "lstm" in layer]
+    assert any("lstm" in layer and seconds > 0 for layer, seconds in report["layers"].items())
+    recurrent = [row for layer, row in report["work"].items() if "lstm" in layer]
     assert any(row["operations"] > 0 and row["bytes"] > 0 and row["share"] > 0 for row in recurrent)
 
 

@@ -74,7 +74,7 @@ def expected(graph, arguments):
     return backend_named("reference").compile(graph.function(), Host(Module()).kernel).call(*arguments)
 
 
-@pytest.mark.parametrize("seed", seeds(12, 600))
+@pytest.mark.parametrize("seed", seeds(9, 600))
 def test_in_this_process(seed, monkeypatch):
     """Without products, the number of threads changes no bit of a result."""
     graph = Graph(seed, has_products=seed % 3 != 0)

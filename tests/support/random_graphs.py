@@ -15,7 +15,7 @@ from tfkiln.backends.native.schedule.schedules import (
     lane_bytes,
     packed_rows,
 )
-from tfkiln.core import Builder
+from tfkiln.core import Builder, fourier
 from tfkiln.core.resizing import resize
 from tfkiln.core.windows import same_padding
 from tfkiln.ir import Block, Function, Region, TensorType
@@ -178,6 +178,17 @@ class Graph:
         axis = self.axis(x)
         along_last = self.random.choice([core.softmax, core.log_softmax, lambda x: core.normalize(x, 0.3)])
         return core.move_axis(along_last(core.move_axis(x, axis, -1)), -1, axis)
+
+    def step_spectrum(self, x):
+        if not isinstance(length := x.shape[-1], int):
+            return None
+        z = core.make_complex(x, core.broadcast_to(self.like(x), x.shape))
+        forms = [
+            lambda: abs(fourier.rfft(x)) / math.sqrt(length),
+            lambda: core.imag(core.move_axis(fourier.fft(z), -1, 0)) / math.sqrt(length),
+            lambda: fourier.irfft(fourier.rfft(x) * z[..., : length // 2 + 1], length),
+        ]
+        return self.random.choice(forms)()
 
     def step_image(self, x):
         if x.rank != 4:

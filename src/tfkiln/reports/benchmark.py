@@ -37,14 +37,15 @@ def bench(
                 raise
             rows[backend] = {"refused": str(error)}
     layers = _profile(model, feed, threads) if "latency" in rows.get("native", ()) else {}
-    return {"inputs": _shapes(feed), "backends": rows, "layers": layers}
+    seconds_by_layer = {name: layer.pop("seconds") for name, layer in layers.items()}
+    return {"inputs": _shapes(feed), "backends": rows, "layers": seconds_by_layer, "work": layers}
 
 
 def bench_library(library: Library, key: str, feed: Feed, seconds: float) -> dict[str, Any]:
     call = library.signatures[key]
     feed = feed or next(accepted_feeds(library.types(key, "inputs"), call, seed=0))
     rows = {"c": _measure(lambda: call, feed, seconds)}
-    return {"inputs": _shapes(feed), "backends": rows, "layers": {}}
+    return {"inputs": _shapes(feed), "backends": rows, "layers": {}, "work": {}}
 
 
 def _shapes(feed: Feed) -> dict[str, list[int]]:
@@ -63,6 +64,8 @@ def _measure(start_up: Callable[[], Callable[[Feed], object]], feed: Feed, secon
 
 def _profile(model: Model, feed: Feed, threads: int | None) -> dict[str, dict[str, Any]]:
     layers = profile_layers(model, feed, threads)
+    if not layers:
+        return {}
     peaks = Peaks(threads)
     rows = {}
     for name, layer in layers.items():
@@ -92,16 +95,12 @@ def as_text(report: Mapping[str, Any]) -> str:
     lines += [
         f"  {backend}: {row['refused']}" for backend, row in report["backends"].items() if backend not in measured
     ]
-    if layers := sorted(report["layers"].items(), key=lambda item: -item[1]["seconds"]):
-        total = sum(row["seconds"] for _, row in layers) or 1
+    if layers := sorted(report["layers"].items(), key=lambda item: -item[1]):
+        total = sum(seconds for _, seconds in layers) or 1
+        shares = {name: f"{work['share']:4.0%} of {work['limit']}" for name, work in report["work"].items()}
         lines.append("slowest layers, in native code, with their share of this machine's peak")
         lines += table(
-            [
-                f"{row['seconds'] / total:4.0%}",
-                time_text(row["seconds"]),
-                f"{row['share']:4.0%} of {row['limit']}",
-                name,
-            ]
-            for name, row in layers[:_LAYERS_SHOWN]
+            [f"{seconds / total:4.0%}", time_text(seconds), shares[name], name]
+            for name, seconds in layers[:_LAYERS_SHOWN]
         )
     return "\n".join(lines)
