@@ -80,6 +80,22 @@ def saved_with(folder, claim, body):
     return folder
 
 
+def test_a_frozen_graph_that_ends_in_the_op(path, tmp_path):
+    """As the API exported for TensorFlow 1."""
+    with tf.Graph().as_default() as graph:
+        tf.compat.v1.placeholder(tf.float32, BOXES.shape, "boxes")
+        tf.compat.v1.placeholder(tf.float32, SCORES.shape, "scores")
+        tf.constant(ANCHORS, name="anchors")
+    proto, fields = graph.as_graph_def(), {int: "i", float: "f", bool: "b"}
+    node = proto.node.add(name="detect", op="TFLite_Detection_PostProcess", input=["boxes", "scores", "anchors"])
+    for key, value in OPTIONS.items():
+        setattr(node.attr[key], fields[type(value)], value)
+    (tmp_path / "graph.pb").write_bytes(proto.SerializeToString())
+    theirs = detector(tmp_path / "theirs.tflite", [fed(BOXES), fed(SCORES), constant(ANCHORS)]).write()
+    tfkiln.load(tmp_path / "graph.pb").convert(path)
+    assert_all_close(by_position(path)(BOXES, SCORES), on_litert(theirs, BOXES, SCORES, rows_filled=np.less))
+
+
 def test_the_object_detection_apis_stand_in_is_computed(path, tmp_path):
     fields = {int: "i", float: "f", bool: "b"}
     attrs = (f'attr {{ key: "{key}" value {{ {fields[type(x)]}: {str(x).lower()} }} }}' for key, x in OPTIONS.items())

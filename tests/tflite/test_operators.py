@@ -75,6 +75,32 @@ CASES = {
         [T((2, 4))],
         {},
     ),
+    "embedding_lookup of levels": ([fed([1, 0]), constant(levels(2, 4), scale=0.1)], [T((2, 4), "int8")], {}),
+    "fully_connected with shuffled weights": (
+        [
+            fed(levels(1, 32, dtype="uint8"), scale=1.0, zero_point=128),
+            constant(RANDOM.integers(0, 3, (8, 32)), "uint8", scale=1.0, zero_point=128),
+            constant(np.arange(8), "int32", scale=1.0),
+        ],
+        [T((1, 8), "int16", scale=0.5), T((1, 32), "uint8")],
+        {"weights_format": "SHUFFLED4x16INT8"},
+    ),
+    "conv_2d with a bias that claims another scale": (
+        [fed([[[[7]]]], **INT8), constant([[[[2]]], [[[4]]]], "int8", scale=[1.0, 0.5]), constant([40, 8], scale=9.0)],
+        [T((1, 1, 1, 2), **INT8)],
+        {"stride_w": 1, "stride_h": 1},
+    ),
+    "svdf of integers": (
+        [
+            fed([[5, -3]], "int8", scale=1.0),
+            constant([[1, 2], [3, -1]], "int8", scale=1.0),
+            constant([[1, 2], [-1, 3]], "int16", scale=1.0),
+            constant([-4, 1], scale=1.0),
+            T((1, 4), "int16", scale=1.0, state=True),
+        ],
+        [T((1, 2), "int8", scale=1.0)],
+        {"rank": 1} | RELU,
+    ),
     "cast of levels": ([fed([0, 128, 255], **UINT8)], [T((3,))], {}),
     "reshape with a scale of zero": (
         [fed([1, 2], "uint8", scale=0.0), constant([2])],
@@ -296,7 +322,9 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_operator(path, name):
-    File(path).subgraph([(name.split()[0], *CASES[name])]).same_as_litert()
+    operands, results, options = CASES[name]
+    outputs = results[:1] if "weights_format" in options else results  # The other is scratch space.
+    File(path).subgraph([(name.split()[0], operands, results, options)], None, outputs).same_as_litert()
 
 
 def with_body(file, kind):

@@ -14,7 +14,8 @@ from tfkiln.tf.vocabulary import op_def
 
 STAND_IN = "_stand_in"
 """Marks an op that has replaced such a body."""
-_DETECTOR = "TFLite_Detection_PostProcess"
+DETECTOR = "TFLite_Detection_PostProcess"
+"""The op that ends a detector. It gives four float32 tensors, and no registry describes it."""
 _READS_ONLY_A_SHAPE = ("tf.ZerosLike", "tf.OnesLike", "tf.Fill")
 _DEEPEST_CALL = 8
 
@@ -23,7 +24,7 @@ Callees = Callable[[str], Function | None]
 
 def replace_stand_in(function: Function, kind: str, attrs: Mapping[str, Any], callees: Callees) -> None:
     """If the body of `function` is a stand-in, it becomes one op of type `kind`, which needs a lowering to compile."""
-    if kind != _DETECTOR and not _ignores_its_inputs(function, callees):
+    if kind != DETECTOR and not _ignores_its_inputs(function, callees):
         return
     if op_def(kind):
         raise UnsupportedError(

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 from tfkiln.errors import Error, InvalidError, did_you_mean
 from tfkiln.ir import DType, Location, SymbolRef
-from tfkiln.ir.dtypes import dtype_from_tf
+from tfkiln.ir.dtypes import F32, dtype_from_tf
 from tfkiln.tf.attr_values import from_proto
+from tfkiln.tf.stand_ins import DETECTOR
 from tfkiln.tf.vocabulary import op_def, schema
 
 MOST_OUTPUTS = 100_000
@@ -215,7 +216,7 @@ class Graph:
 def _output_dtypes(node: Node) -> list[DType] | None:
     known = schema(node.kind)
     if known is None:
-        return None
+        return [F32] * 4 if node.kind == DETECTOR else None
     attrs = known.defaults | node.attrs
     expected = sum([argument.length(attrs) for argument in known.inputs])
     if expected != len(node.inputs):

@@ -17,6 +17,7 @@ from tfkiln.importers.tensorflow.translation import Cut, Translator
 from tfkiln.ir import OPEN, Array, DType, Function, PartialShape, Shape, Signature, TensorType
 from tfkiln.ir.dtypes import dtype_from_tf
 from tfkiln.tf.attr_values import partial_shape
+from tfkiln.tf.stand_ins import DETECTOR
 from tfkiln.tf.vocabulary import schema
 
 _FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS = 22
@@ -105,8 +106,10 @@ def likely_outputs(graph: Graph) -> list[str]:
     names = []
     for name in ends:
         dtypes = graph[name].dtypes
-        is_call = nodes[name].op.endswith(("Call", "IdentityN", "If", "Case")) or nodes[name].op in graph.library
-        names += [f"{name}:{index}" for index in range(len(dtypes) if is_call and dtypes else 1)]
+        gives_all = (
+            nodes[name].op.endswith(("Call", "IdentityN", "If", "Case", DETECTOR)) or nodes[name].op in graph.library
+        )
+        names += [f"{name}:{index}" for index in range(len(dtypes) if gives_all and dtypes else 1)]
     if not names:
         raise Error("no node of this graph looks like an output. Name one with --output.")
     return names

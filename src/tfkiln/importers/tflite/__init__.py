@@ -41,7 +41,16 @@ def import_tables(
         check_structure(module)
         if not all(map(_fits_its_definition, module.walk())):
             raise ValueError("an operator has the wrong number or types of tensors")
-    except (ArithmeticError, InvalidError, LookupError, MemoryError, TypeError, ValueError, struct.error) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        InvalidError,
+        LookupError,
+        MemoryError,
+        TypeError,
+        ValueError,
+        struct.error,
+    ) as error:
         raise Error(f"{path} is damaged: its operators and tensors do not fit together. Convert it again.") from error
     return module
 

@@ -9,7 +9,7 @@ from tfkiln.formats.flatbuffer_tflite import TENSOR_TYPES
 from tfkiln.formats.protos import parse_binary
 from tfkiln.importers.tensorflow.nodes import Graph
 from tfkiln.importers.tflite.builtins import activated, spell
-from tfkiln.importers.tflite.spelling import Spelling, unreadable
+from tfkiln.importers.tflite.spelling import Spelling, check_dtypes, unreadable
 from tfkiln.ir import OPEN, TensorType, Value
 from tfkiln.ir.dependencies import functions_named
 from tfkiln.ir.dtypes import F32, I32, dtype_named
@@ -51,6 +51,7 @@ def _pool_parameters(options: bytes) -> tuple[dict[str, Any], str]:
 
 
 def _pool_with_places(tf: Spelling, options: bytes, x: Value) -> list[Value]:
+    check_dtypes([x], [F32])
     geometry, activation = _pool_parameters(options)
     best, places = tf.giving(F32, I32).all("_LiteRtArgMaxPool", x, **geometry)
     return [activated(tf, best, activation), tf("Cast", places, to=tf.types[1].dtype)]

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from tfkiln.importers.tflite.spelling import Spelling, reads, unreadable
+from tfkiln.importers.tflite.spelling import Spelling, check_dtypes, reads, unreadable
 from tfkiln.ir import Value
-from tfkiln.ir.dtypes import BOOL, F64, I32, I64, STRING, U8
+from tfkiln.ir.dtypes import BOOL, F32, F64, I32, I64, STRING, U8
 
 
 @reads("hashtable_lookup")
@@ -22,11 +22,13 @@ def _hashtable_lookup(tf: Spelling, wanted: Value, keys: Value, values: Value) -
 
 @reads("embedding_lookup_sparse")
 def _embedding_lookup_sparse(tf: Spelling, *operands: Value, combiner: str) -> Value:
+    check_dtypes(operands, [I32, I32, I32, F32, F32])
     return tf("_LiteRtSparseEmbedding", *operands, combiner=combiner)
 
 
 @reads("skip_gram")
 def _skip_gram(tf: Spelling, text: Value, **options: Any) -> Value:
+    check_dtypes([text], [STRING])
     return tf("_LiteRtSkipGram", text, **options)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tfkiln.importers.tflite.spelling import Spelling, reads
+from tfkiln.importers.tflite.spelling import Spelling, check_dtypes, reads
 from tfkiln.ir import Value
 from tfkiln.ir.dtypes import F32
 
@@ -22,6 +22,11 @@ BASIC_LSTM_STATES = (1, 4)
 Operands = Sequence[Any]
 
 
+def _layer(tf: Spelling, results: int, kind: str, *operands: Any, **attrs: Any) -> list[Value]:
+    check_dtypes(operands, [F32] * len(operands))
+    return tf.giving(*[F32] * results).all(kind, *operands, **attrs)
+
+
 def _joined(tf: Spelling, parts: Operands, axis: int = 0) -> Value | None:
     """Those that are there. An LSTM with coupled gates leaves out its input gate's."""
     present = list(filter(None, parts))
@@ -37,7 +42,7 @@ def _rnn(
 ) -> list[Value]:
     kernel, recurrent, bias = layer
     kernel = _joined(tf, [kernel, *extra_weights], 1)
-    return tf.giving(F32, F32).all("_LiteRtRnn", x, kernel, recurrent, bias, *states, **options)
+    return _layer(tf, 2, "_LiteRtRnn", x, kernel, recurrent, bias, *states, **options)
 
 
 def _lstm(
@@ -53,7 +58,7 @@ def _lstm(
     }
     given = {name: value for name, value in optional.items() if value}
     operands = x, kernel, _joined(tf, layer[4:8]), _joined(tf, layer[11:15]), *states, *given.values()
-    return tf.giving(F32, F32, F32).all("_LiteRtLstm", *operands, optional=(*given,), coupled=not layer[0], **options)
+    return _layer(tf, 3, "_LiteRtLstm", *operands, optional=(*given,), coupled=not layer[0], **options)
 
 
 @reads("rnn")
@@ -133,4 +138,4 @@ def _svdf(
     tf: Spelling, x: Value, features: Value, taps: Value, bias: Value | None, state: Value, **options: Any
 ) -> list[Value]:
     bias = bias or tf.value(0.0)
-    return tf.giving(F32, F32).all("_LiteRtSvdf", x, features, taps, bias, state, **options)
+    return _layer(tf, 2, "_LiteRtSvdf", x, features, taps, bias, state, **options)

@@ -67,5 +67,11 @@ def reads(*kinds: str) -> Callable[[_F], _F]:
     return register
 
 
+def check_dtypes(operands: Sequence[Value], dtypes: Sequence[DType]) -> None:
+    """For the ops that are tfkiln's own. TensorFlow's are checked against their definitions."""
+    if [operand.type.dtype for operand in operands] != list(dtypes):
+        raise ValueError("an operator has the wrong number or types of tensors")
+
+
 def unreadable(what: str) -> UnsupportedError:
     return UnsupportedError(f"tfkiln cannot read {what}.", "Cut the model around it with --input and --output.")

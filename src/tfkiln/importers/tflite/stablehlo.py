@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tfkiln.importers.tflite.spelling import SPELLINGS, Spelling, reads, unreadable
+from tfkiln.importers.tflite.spelling import SPELLINGS, Spelling, check_dtypes, reads, unreadable
 from tfkiln.ir import Value
-from tfkiln.ir.dtypes import BOOL, I32
+from tfkiln.ir.dtypes import BOOL, I32, I64
 
 COMBINATIONS = {
     **dict.fromkeys(("add", "stablehlo_add"), "add"),
@@ -50,11 +50,13 @@ def _gather(tf: Spelling, x: Value, starts: Value, **options: Any) -> Value:
 
 @reads("stablehlo_scatter")
 def _scatter(tf: Spelling, x: Value, starts: Value, updates: Value, **options: Any) -> Value:
+    check_dtypes([updates], [x.type.dtype])
     return tf("_LiteRtScatter", x, starts, updates, **options)
 
 
 @reads("reduce_window")
 def _reduce_window(tf: Spelling, x: Value, first: Value, *geometry: Value, reduce_function: int) -> Value:
+    check_dtypes([first, *geometry], [x.type.dtype, I64, I64, I64])
     return tf("_LiteRtReduceWindow", x, tf.reshaped(first), *geometry, combine=_WINDOW_FUNCTIONS[reduce_function])
 
 

@@ -9,7 +9,7 @@ from tfkiln.ir import Op
 from tfkiln.ir.dims import min_dim, provably_le
 from tfkiln.ir.dtypes import F32
 from tfkiln.tf.lowering import lowers
-from tfkiln.tf.lowerings.operands import ranked, scalar
+from tfkiln.tf.lowerings.operands import expect, ranked, scalar
 
 
 def _share(threshold: Tensor) -> Tensor:
@@ -125,10 +125,15 @@ def suppress_by_class(
 
 
 @lowers("TFLite_Detection_PostProcess")
-def detection_post_process(b: Builder, encodings: Tensor, scores: Tensor, anchors: Tensor, *, op: Op) -> list[Tensor]:
+def detection_post_process(b: Builder, *operands: Tensor, op: Op) -> list[Tensor]:
     """LiteRT's custom op, which the Object Detection API puts at the end of a model that it exports for LiteRT."""
+    expect(
+        len(operands) == 3 and len(op.results) <= 4,
+        "a detector takes boxes, scores and anchors, and gives four results",
+    )
     given = Detector._field_defaults | op.attrs
     if missing := [name for name in Detector._fields if not isinstance(given.get(name), int | float)]:
         raise InvalidError(f"{op.kind} lacks its attribute {missing[0]}. Export the model again.")
     detector = Detector(**{name: type(given[name]) for name, type in Detector.__annotations__.items()})
-    return detect(encodings.astype(F32), scores.astype(F32), anchors.astype(F32), detector)
+    encodings, scores, anchors = (operand.astype(F32) for operand in operands)
+    return detect(encodings, scores, anchors, detector)

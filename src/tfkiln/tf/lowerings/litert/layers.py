@@ -22,11 +22,12 @@ def _check_window(window: Sequence[int], strides: Sequence[int]) -> None:
 def arg_max_pool(b: Builder, x: Tensor, *, window: Sequence[int], strides: Sequence[int], same: bool) -> list[Tensor]:
     """The maxima, and where each is in its window, row by row. Of equals, XNNPACK takes the first column's."""
     _check_window(window, strides)
-    padding = windows.same_padding(ranked(x, 4).shape[1:3], window, strides) if same else ((0, 0), (0, 0))
-    best, views = (
-        core.pool(x, "max", window, strides, padding),
-        list(window_views(x, F32.lowest, window, strides, padding)),
-    )
+    spatial = ranked(x, 4).shape[1:3]
+    padding = windows.same_padding(spatial, window, strides) if same else ((0, 0), (0, 0))
+    best = core.pool(x, "max", window, strides, padding)
+    for size in best.shape[1:3]:
+        b.require(1, "<=", size, "an input of shape {} is too small for a window of {}", x.shape, tuple(window))
+    views = list(window_views(x, F32.lowest, window, strides, padding))
     places = b.zeros(best.shape, I32)
     for place in sorted(range(len(views)), key=lambda place: place % window[1])[::-1]:
         places = core.select(core.equal(views[place], best), place, places)
@@ -67,6 +68,7 @@ def sparse_embedding(
 ) -> Tensor:
     """Combines the rows that a sparse tensor of ids names, along its last axis."""
     shape = b.dims(dense_shape)[:-1]
+    expect(table.rank > 1 and weights.rank == 1, "a sparse embedding needs a table and a list of weights")
     check_indices(ids, table.shape[0])
     bags = b.zeros(ranked(ids, 1, "the list of ids").shape, I32)
     for axis, size in enumerate(shape):
