@@ -153,6 +153,7 @@ def test_other_layers_are_convolved_directly(kernel, follow):
 
 def test_learned_weights_are_told_from_handmade_ones():
     learned = [KERNEL, normal(3, 3, 8, 1), KERNEL.astype(np.float16), np.abs(KERNEL), KERNEL * (KERNEL > 0.05)]
+    learned.append(np.rint(KERNEL * 30) / 30)
     bell = np.exp(-np.square(np.arange(-2, 3, dtype=np.float32)))
     handmade = [np.full((3, 3), 1 / 9), np.outer(bell, bell), np.arange(900.0).reshape(30, 30) / 8, np.eye(300)]
     assert not any(map(regrouping.is_handmade, learned))

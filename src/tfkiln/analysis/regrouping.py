@@ -164,7 +164,10 @@ def is_handmade(weights: Array) -> bool:
     if sizes.size == 0 or not np.isfinite(sizes).all():
         return True
     steps = np.ldexp(sizes, 12 - np.frexp(sizes.max())[1])
-    return bool((steps == np.rint(steps)).all()) or len(np.unique(sizes)) <= min(16, sizes.size // 2)
+    # Weights that were trained to a few bits repeat too, but they are many, and of both signs.
+    may_be_quantized = weights.size >= _FEW_WEIGHTS and weights.min() < 0 < weights.max()
+    few = 2 if may_be_quantized else min(16, sizes.size // 2)
+    return bool((steps == np.rint(steps)).all()) or len(np.unique(sizes)) <= few
 
 
 def suits_winograd(kernel: Array) -> bool:

@@ -140,7 +140,7 @@ def select_winograd(plan: Plan, layer: Layer) -> bool:
     cycles = {form: form.cycles(outputs, is_integer) for form in _forms(window, is_integer)}
     limit = direct.cycles(outputs, is_integer) / _LEAST_GAIN
     forms = [form for form in cycles if cycles[form] < limit and form.places * form.depth * outputs <= most_weights]
-    if not forms or regrouping.noise_shows(layer.result):
+    if not forms or regrouping.noise_shows(layer.op.result):
         return False
     if not regrouping.suits_winograd(matrix.widened().reshape(window.taps, channels, -1)):
         return False
