@@ -1,5 +1,7 @@
 """How many passes over memory common computations take, and how their loops run."""
 
+import re
+
 import numpy as np
 import pytest
 from support.core_programs import executable, traced
@@ -8,6 +10,9 @@ from support.core_semantics import normal
 from tfkiln import core
 from tfkiln.analysis.work import count_work
 from tfkiln.backends.native import vocabulary
+from tfkiln.backends.native.codegen.functions import write_function
+from tfkiln.backends.native.codegen.unit import Unit
+from tfkiln.backends.native.sources import shipped_files
 from tfkiln.backends.native.stages import lower
 from tfkiln.reports.layer_profile import executions
 
@@ -73,6 +78,37 @@ def test_a_full_sum_is_shared_among_threads_and_is_the_same_on_any_number():
     assert parts.attrs["plan"].parallel
     x = normal(1000, 1003)
     assert len({executable(program, x, backend="native", threads=n).call(x)[0].item() for n in (1, 2, 3)}) == 1
+
+
+def test_an_empty_tensor_costs_nothing_however_long_its_other_axes():
+    def program(b, x):
+        mixed = core.transpose(x, [1, 0, 2]) + 1
+        return [core.softmax(x), core.normalize(x, 1e-3), core.reduce(mixed, "sum", [0, 2]), core.argsort(x), mixed]
+
+    run = executable(program, normal(2, 2, 2), backend="native")
+    *_, total, _, _ = run.call(np.zeros((3, 1 << 40, 0), np.float32))
+    assert total.tolist() == [0, 0, 0]
+
+
+def test_no_macro_hides_a_variable_of_the_generated_code():
+    def program(b, x):
+        return [
+            core.softmax(x),
+            core.arg_reduce(x, "max", 0),
+            core.reduce(core.sin(x), "sum"),
+            core.transpose(x, [1, 0]),
+        ]
+
+    def declared(text):
+        return set(re.findall(r"\b(?:type|int|int64_t|__auto_type|vfloat32) (\w+)(?: =|;)", text))
+
+    function, unit = traced(program, normal(9, 9)), Unit()
+    chained = traced(lambda b, x: core.softmax(x), normal(99, 9), open_axes=False)
+    for name, each in {"first": function, "second": chained}.items():
+        write_function(unit, name, each, lower(each), ["x"])
+    macros = "".join(re.findall(r"#define V(?:.*\\\n)+.*", shipped_files()["lanes.h"]))
+    assert {"start", "left"} <= declared(str(unit)) and "built" in declared(macros)
+    assert not declared(str(unit)) & declared(macros)
 
 
 def test_transposes_and_products_of_doubles_go_through_packed_tiles():

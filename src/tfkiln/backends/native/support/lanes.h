@@ -5,6 +5,8 @@
  *
  * A bool is a lane of 0 or -1 in a `vmask`, and a 16-bit float is its bits. `count` is how many elements are left,
  * which is at least one and may be more than a vector holds.
+ *
+ * The macros' own variables must not have the name of one in generated code, which their arguments may mention.
  */
 #ifndef KILN_LANES_H
 #define KILN_LANES_H
@@ -178,10 +180,10 @@ KILN_INLINE vfloat kiln_as_floats(const void *vector, size_t bytes) {
         if ((count) >= VLANES && VLANES >= stride) {                                                                   \
             taken = VLOAD(type, from);                                                                                 \
             _Pragma("GCC unroll 3") for (int part = 1; part < stride; part++) {                                        \
-                const int start = part * VLANES - (part + 1 == stride ? stride - 1 : 0);                               \
-                const type next = VLOAD(type, (from) + start);                                                         \
+                const int skipped = part * VLANES - (part + 1 == stride ? stride - 1 : 0);                             \
+                const type next = VLOAD(type, (from) + skipped);                                                       \
                 taken = VSHUFFLE(taken, next,                                                                          \
-                                 lane * stride >= part * VLANES ? lane * stride - start + VLANES                       \
+                                 lane * stride >= part * VLANES ? lane * stride - skipped + VLANES                     \
                                  : part == 1                    ? lane * stride                                        \
                                                                 : lane);                                               \
             }                                                                                                          \
