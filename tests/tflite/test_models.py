@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.interpreter import Interpreter
 from flatbuffers import flexbuffers
 from support.harness import assert_close, normal
@@ -85,9 +86,7 @@ def test_a_table_of_numbers_may_repeat_a_key(tmp_path, path):
     assert Interpreter(str(path)).get_signature_runner()(key=np.int64([2, 1, 3]))["output_0"].tolist() == [6, 5, -1]
 
 
-@pytest.mark.parametrize(
-    ("masked", "forced", "fused"), [(0, 1, 1), pytest.param(0, 0, 0, marks=pytest.mark.slow), (1, 1, 0)]
-)
+@pytest.mark.parametrize(("masked", "forced", "fused"), [(0, 1, 1), (0, 0, 0), (1, 1, 0)])
 def test_lstms_fuse_with_their_initial_state_but_not_with_a_mask(tmp_path, path, masked, forced, fused):
     layer = tf_keras.layers.LSTM(8, return_sequences=True, return_state=True)
 
@@ -100,6 +99,8 @@ def test_lstms_fuse_with_their_initial_state_but_not_with_a_mask(tmp_path, path,
         path, fuse_lstm=bool(forced)
     )
     assert ("unidirectional_sequence_lstm" in operators(path)) == fused
+    if not fused:
+        CompiledModel.from_file(str(path))
     run = Interpreter(str(path)).get_signature_runner()
     for x in (normal(1, 4, 3), normal(5, 40, 3), normal(5, 40, 3), normal(2, 1, 3)):
         results = run(x=x)

@@ -323,7 +323,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_an_operator(path, name):
     operands, results, options = CASES[name]
-    outputs = results[:1] if "weights_format" in options else results  # The other is scratch space.
+    outputs = results[:1] if "shuffled" in name else results  # The other is scratch space.
     File(path).subgraph([(name.split()[0], operands, results, options)], None, outputs).same_as_litert()
 
 
