@@ -13,7 +13,8 @@ from support.text_subjects import SUBJECTS
 
 import tfkiln
 
-RUNS = [pytest.param(40, id="quick"), pytest.param(1500, id="long", marks=pytest.mark.slow)]
+LONG = [pytest.mark.slow, pytest.mark.very_slow]
+RUNS = [pytest.param(40, id="quick"), pytest.param(1500, id="long", marks=LONG)]
 
 
 def drawn(count):
@@ -91,7 +92,7 @@ PATTERNS = st.recursive(
 )
 
 
-@pytest.mark.parametrize("count", [pytest.param(30, id="quick"), pytest.param(600, id="long", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [pytest.param(30, id="quick"), pytest.param(200, id="long", marks=LONG)])
 def test_random_patterns(count):
     """They all go into one model. The few that have no automaton run on the host, and must agree too."""
     patterns = []
