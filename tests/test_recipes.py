@@ -22,8 +22,6 @@ REFUSED = {
     "float64_ridge_solve": {"tflite": "on float64"},
     "many_dtypes": {"tflite": "Pow on float64"},
     "parse_example": {"tflite": "ParseExampleV2"},
-    "ragged_image_resize": dict.fromkeys(["tflite", "c"], "RaggedTensorToVariant"),
-    "ragged_map_gradient": dict.fromkeys(OURS, "RaggedTensorToVariantGradient"),
     "tabular_preprocessing": {"tflite": "SparseCross"},
     "text_lookup_ragged": {"tflite": "StringLower"},
 }
