@@ -250,8 +250,7 @@ def test_files_that_tensorflow_quantized_run(model, path, command, kind):
     vars(converter).update(SETTINGS[kind], optimizations=[tf.lite.Optimize.DEFAULT])
     path.write_bytes(converter.convert())
     x = (IMAGE * 30).astype(np.int8) if kind == "integer ends" else IMAGE
-    # LiteRT's int16 kernels keep only 23 dB of this model, so there the model itself is the oracle.
-    expected = network(x).numpy() if kind == "int16" else litert(path, x)
+    expected = litert(path, x)
     for backend in ("reference", "native"):
         y = tfkiln.load(path).compile(backend)(x=x)["y"]
         assert y.dtype == expected.dtype
