@@ -15,9 +15,10 @@
 
 #define KILN_VECTOR(name, type) typedef type name __attribute__((vector_size(sizeof(type) * VLANES), unused))
 
-/* `widest` is the signed integer type as wide as the widest element. */
+/* `widest` is the signed integer type as wide as the widest element. There are at most 32 lanes, because most
+ * processors with AVX-512 cannot shuffle 64 bytes, and GCC takes seconds to do it one by one. */
 #define KILN_VECTORS(widest)                                                                                           \
-    enum { VLANES = sizeof(vfloat) / sizeof(widest) };                                                                 \
+    enum { VLANES = sizeof(vfloat) / sizeof(widest) < 32 ? sizeof(vfloat) / sizeof(widest) : 32 };                     \
     KILN_VECTOR(vmask, widest);                                                                                        \
     KILN_VECTOR(vint8, int8_t);                                                                                        \
     KILN_VECTOR(vint16, int16_t);                                                                                      \
