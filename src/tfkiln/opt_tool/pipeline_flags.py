@@ -49,7 +49,7 @@ def pipeline_flags() -> list[PipelineFlag]:
     return [
         flag("prepare", import_text, import_text),
         *(flag("prepare", run, _on_tf_ops(run)) for run in pipeline.tf_passes()),
-        flag("lower", to_optimised_core, to_optimised_core),
+        flag("lower", to_core, to_core),
         *(flag("optimise", run, _on_each(_entry_functions, run)) for run in OPTIMISATIONS),
         flag("native", partition, partition),
         *(flag("native", run, _on_each(clusters, run)) for run in stages.passes()),
@@ -64,7 +64,7 @@ def import_text(module: Module) -> None:
     as_model(module, Path("the module"))
 
 
-def to_optimised_core(module: Module) -> None:
+def to_core(module: Module) -> None:
     """Lower each op to core. This is also where shapes are inferred and constants are folded."""
     lowered = pipeline.lower(module)
     for field in fields(Module):

@@ -80,6 +80,8 @@ class Library:
     def key_of(self, chosen: str | None) -> str:
         """By default the sole signature, or else `serving_default`."""
         key = chosen or (next(iter(self.signatures)) if len(self.signatures) == 1 else "serving_default")
+        if not chosen and key not in self.signatures:
+            raise Error(f"there is no default signature. Choose one of {list(self.signatures)}, or use run.signatures.")
         check_choice("signature", key, list(self.signatures))
         return key
 
