@@ -22,11 +22,11 @@ def test_core_semantics(path, name, open_axes):
     same_on_litert(path, program, *arrays, also=also, open_axes=open_axes)
 
 
-def test_float64_is_all_that_is_refused_of_the_wide_and_narrow_types(path):
+def test_double_precision_is_all_that_is_refused_of_the_wide_and_narrow_types(path):
     program, arrays, _ = CASES["wide_and_narrow_types"]
     with pytest.raises(BlockedError) as refusal:
         same_on_litert(path, program, *arrays)
-    assert all("float64" in blocker.cause for blocker in refusal.value.blockers)
+    assert {blocker.cause.split()[-1] for blocker in refusal.value.blockers} == {"float64.", "complex128."}
 
 
 def test_int64_division_and_bits_are_exact(path):
