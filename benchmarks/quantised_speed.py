@@ -15,7 +15,7 @@ from pathlib import Path
 from engines import find_cases
 
 import tfkiln
-from tfkiln.passes.quantize import WEIGHT_BITS
+from tfkiln.passes.quantize import INTEGER_MODES, WEIGHT_BITS
 
 CALLS_PER_TURN = 3
 
@@ -23,7 +23,7 @@ CALLS_PER_TURN = 3
 def latencies(case, modes, seconds):
     """Of float32, then of each mode. The feed also calibrates, which speed does not depend on."""
     model, (feed, _) = tfkiln.load(case.model, signature=case.signature), case.calls[0]
-    runs = [model.compile("native", quantize=mode, calibration=[feed] * (mode == "int8")) for mode in (None, *modes)]
+    runs = [model.compile("native", quantize=mode, calibration=[feed] * (mode in INTEGER_MODES)) for mode in (None, *modes)]
     times, deadline = [[] for _ in runs], time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         for run, samples in zip(runs, times, strict=True):

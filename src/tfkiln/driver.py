@@ -30,8 +30,10 @@ def convert(program: Program, exporter: Exporter, settings: Settings, path: Path
     """Take every signature down the whole road, and write the result at `path`."""
     for output in exporter.outputs(path):
         refuse_overwriting(output, program.source.files)
-    if settings.io_type == "int8" and not exporter.has_int8_io:
-        raise Error(f"the {exporter.key} target cannot say what int8 inputs stand for. Leave out --io-type int8.")
+    if settings.io_type != "float32" and not exporter.has_integer_io:
+        raise Error(
+            f"the {exporter.key} target cannot say what {settings.io_type} inputs stand for. Leave out --io-type."
+        )
     if settings.changes_core and not exporter.takes_core:
         raise Error("quantising and memory budgets come after the tf stage. Write the core stage instead.")
     module = program.module()
@@ -82,8 +84,7 @@ def quantize(core: Module, target: Target, settings: Settings) -> Module:
             core,
             settings.quantize,
             settings.calibration,
-            throughout=target.int8_between_layers,
-            integer_only=settings.integer_only,
+            reach="everywhere" if settings.integer_only else target.integer_reach,
             io_type=settings.io_type,
         )
     return core

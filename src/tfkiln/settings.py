@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tfkiln.errors import Error, check_choice
-from tfkiln.passes.quantize import WEIGHT_BITS
+from tfkiln.passes.quantize import INTEGER_MODES, WEIGHT_BITS
 
 Calibration: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
 """Samples, or a function that yields them, as TensorFlow's `representative_dataset` is."""
@@ -30,11 +30,13 @@ class Settings:
     def __post_init__(self) -> None:
         if self.quantize:
             check_choice("quantisation", self.quantize, list(WEIGHT_BITS))
-        check_choice("type of inputs and outputs", self.io_type, ["float32", "int8"])
-        if self.quantize != "int8" and (self.integer_only or self.io_type == "int8"):
-            raise Error("--integer-only and --io-type are for int8 activations. Use --quantize int8.")
-        if self.quantize not in ("int8", "int4-weights") and self.calibration:
-            raise Error("nothing here would use --calibration. Leave it out, or use --quantize int8 or int4-weights.")
+        check_choice("type of inputs and outputs", self.io_type, ["float32", "int8", "uint8", "int16"])
+        if self.quantize not in INTEGER_MODES and (self.integer_only or self.io_type != "float32"):
+            raise Error("--integer-only and --io-type are for integer activations. Use --quantize int8 or int16.")
+        if self.quantize not in (*INTEGER_MODES, "int4-weights") and self.calibration:
+            raise Error(
+                "nothing here would use --calibration. Leave it out, or use --quantize int8, int16 or int4-weights."
+            )
 
     @property
     def changes_core(self) -> bool:

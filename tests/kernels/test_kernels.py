@@ -3,14 +3,13 @@
 Every buffer is an allocation of its exact size, so that the sanitizers see any step outside it.
 """
 
-import math
-
 import numpy as np
 import pytest
 from support.kernel_cases import CASES
 from support.toolchains import KERNELS, TOOLCHAINS
 
 from tfkiln.backends.native import select
+from tfkiln.backends.native.bufferize.memory import stored_bytes
 from tfkiln.backends.native.codegen.unit import Unit
 from tfkiln.core import Builder
 from tfkiln.ir import Block, Function, Op, Region, TensorType
@@ -37,8 +36,14 @@ static FILE *given, *answers;
 static void *held[100];
 static int held_count;
 
+static void *aligned(size_t bytes) {
+    void *memory;
+    assert(posix_memalign(&memory, 64, bytes) == 0);
+    return memory;
+}
+
 static void *buffer(size_t bytes, bool filled) {
-    void *memory = held[held_count++] = memset(malloc(bytes), 0xff, bytes);
+    void *memory = held[held_count++] = memset(aligned(bytes), 0xff, bytes);
     if (filled) assert(fread(memory, 1, bytes, given) == bytes);
     return memory;
 }
@@ -67,6 +72,8 @@ int main(int count, char **words) {
 def inputs_of(case):
     random = np.random.default_rng(0)
     inputs = [random.standard_normal([case.sizes.get(dim, dim) for dim in shape], np.float32) for shape in case.shapes]
+    if case.dtype != F32:
+        return [random.integers(0, 256, x.shape).astype(case.dtype.numpy) for x in inputs]
     if case.has_holes:
         inputs[0][:, inputs[0].shape[1] // 2 :] = 0
     return inputs
@@ -79,7 +86,7 @@ def expected(case):
 
 def with_kernels(case):
     shapes = [tuple(symbol(dim) if isinstance(dim, str) else dim for dim in shape) for shape in case.shapes]
-    function = Function("case", Region(Block(TensorType(F32, shape) for shape in shapes)))
+    function = Function("case", Region(Block(TensorType(case.dtype, shape) for shape in shapes)))
     result = case.build(*map(Builder(function).wrap, function.arguments))
     function.body.insert(Op("func.return", [result.value]))
     select.select_kernels(function)
@@ -93,9 +100,12 @@ def statements(case, given, unit):
     def size(dim):
         return str(evaluate(dim, case.sizes))
 
+    def bytes_of(value):
+        return evaluate(stored_bytes(value), case.sizes)
+
     def declare(value, array=None):
         names[value] = f"v{len(names)}"
-        length = 4 * evaluate(math.prod(value.type.shape), case.sizes) if array is None else array.nbytes
+        length = bytes_of(value) if array is None else array.nbytes
         given.append(b"" if array is None else array.tobytes())
         return f"void *{names[value]} = buffer({length}, {int(array is not None)});"
 
@@ -110,7 +120,7 @@ def statements(case, given, unit):
             yield f"thread = kiln_pool_enter(pool, buffer(threads * {4 * scratch}, 0), {scratch});"
             yield call.render("&thread", [names[x] for x in op.operands], [names[op.result]], size, unit.map)
     (result,) = function.results
-    yield f"answer({names[result]}, {4 * evaluate(math.prod(result.type.shape), case.sizes)});"
+    yield f"answer({names[result]}, {bytes_of(result)});"
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +154,11 @@ def test_kernels_compute_every_case(toolchain, program, tmp_path):
     (tmp_path / "cases.c").write_text(source)
     (tmp_path / "given").write_bytes(given)
     TOOLCHAINS[toolchain].run(tmp_path, ["cases.c", *KERNELS.glob("*.c")], *map(str, THREADS))
-    answers, wrong = np.fromfile(tmp_path / "answers", np.float32), []
+    answers, wrong = np.fromfile(tmp_path / "answers", np.uint8), []
     for threads in THREADS:
         for name, want in wanted.items():
-            got, answers = np.split(answers, [want.size])
-            if not np.allclose(got.view(want.dtype), want.ravel(), rtol=0, atol=2e-5 * np.abs(want).max(initial=0)):
+            got, answers = np.split(answers, [want.nbytes])
+            allowed = 2e-5 * np.abs(want).max(initial=0) if want.dtype.kind == "f" else 0
+            if not np.allclose(got.copy().view(want.dtype), want.ravel(), rtol=0, atol=allowed):
                 wrong.append(f"{name} on {threads} threads")
     assert not wrong

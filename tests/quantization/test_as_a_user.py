@@ -1,6 +1,7 @@
 """Quantising TensorFlow's own models through the public interface, and running what TensorFlow quantised."""
 
 import json
+import re
 import sys
 
 import numpy as np
@@ -96,7 +97,7 @@ def test_every_way_of_giving_samples_gives_one_file(model, path, tmp_path, comma
         ({"quantize": "int8"}, "--calibration"),
         ({"calibration": FEEDS}, "--quantize int8"),
         ({"quantize": "fp16", "integer_only": True}, "--quantize int8"),
-        ({"quantize": "int8", "calibration": FEEDS, "io_type": "uint8"}, "float32, int8"),
+        ({"quantize": "int8", "calibration": FEEDS, "io_type": "int32"}, "float32, int8, uint8, int16"),
         ({"quantize": "int8", "calibration": FEEDS, "io_type": "int8", "to": "graphdef"}, "cannot say"),
         ({"quantize": "int8", "calibration": FEEDS[0]}, "list of dicts"),
         ({"quantize": "int8", "calibration": [*FEEDS[:2], {"z": IMAGE}]}, "feed 3 .* no input 'z'"),
@@ -156,7 +157,7 @@ def test_a_feed_calibrates_the_signatures_that_it_fits_and_leaves_state_alone(tm
 # What stays in float
 
 
-def test_a_layer_that_would_lose_too_much_stays_in_float(tmp_path, path):
+def test_a_layer_that_would_lose_too_much_stays_in_float(tmp_path, path, caplog):
     """One feature is in the thousands, and the first layer's weights make up for that."""
     sizes = np.float32([5000] + [1] * 63)
 
@@ -168,8 +169,10 @@ def test_a_layer_that_would_lose_too_much_stays_in_float(tmp_path, path):
     model.convert(path, **options)
     assert operators(path) == ["fully_connected", "quantize", "fully_connected", "dequantize"]
     assert quality(function, path, rows[0]) > 30
-    with pytest.raises(tfkiln.Error, match=r"raw.*would lose too much"):
+    with caplog.at_level("INFO", "tfkiln"):
         model.convert(path, **options, integer_only=True)
+    assert operators(path) == ["quantize", "fully_connected", "fully_connected", "dequantize"]
+    assert float(re.findall(r"the worst output keeps (\S+) dB", caplog.text)[-1]) < 10
 
 
 def test_a_file_for_a_microcontroller(model, path, tmp_path, command):

@@ -103,14 +103,14 @@ def test_weights_that_do_not_fit_stay_as_they_are(mode, peak):
     ("throughout", "kinds"), [(False, ["conv", "matmul"]), (True, ["conv", "conv", "add", "mean", "matmul"])]
 )
 def test_int8(throughout, kinds):
-    module = quantized(network, IMAGE, "int8", FEEDS, throughout=throughout)
+    module = quantized(network, IMAGE, "int8", FEEDS, reach="throughout" if throughout else "layer_inputs")
     assert [unit.op.kind for unit in units(module)] == kinds
     assert all(bool(unit.output) == throughout for unit in units(module))
     assert quality(network, module, IMAGE) > 30
 
 
 def test_integers_only_with_int8_ends():
-    module = quantized(network, IMAGE, "int8", FEEDS, integer_only=True, io_type="int8")
+    module = quantized(network, IMAGE, "int8", FEEDS, reach="everywhere", io_type="int8")
     function, (first, *_, last) = module.functions["program"], units(module)
     assert [value.type.dtype for value in (*function.arguments, *function.results)] == [I8, I8]
     into, out_of = first.grids[0], Grid.of(last.output)
@@ -120,8 +120,8 @@ def test_integers_only_with_int8_ends():
 
 
 def test_integers_only_refuses_what_must_stay_in_float():
-    with pytest.raises(Error, match="sin has no int8 form"):
-        quantized(lambda b, x: core.sin(network(b, x)), IMAGE, "int8", FEEDS, integer_only=True)
+    with pytest.raises(Error, match="cumulative has no integer form"):
+        quantized(lambda b, x: core.cumulative(network(b, x), "sum", 1), IMAGE, "int8", FEEDS, reach="everywhere")
 
 
 def test_a_mask_is_not_added_in_int8():
@@ -130,14 +130,14 @@ def test_a_mask_is_not_added_in_int8():
     def attend(b, x):
         return core.softmax(core.matmul(x, b.constant(normal(64, 32) / 8)) * 2 + mask)
 
-    assert quality(attend, quantized(attend, ROWS, "int8", ROW_FEEDS, throughout=True), ROWS) > 20
+    assert quality(attend, quantized(attend, ROWS, "int8", ROW_FEEDS, reach="throughout"), ROWS) > 20
 
 
 def test_a_mask_is_not_taken_for_a_bias():
     def attend(b, x):
         return core.softmax(core.matmul(x, b.constant(normal(64, 32) / 8)) + np.float32([0, -1e9] * 16))
 
-    assert quality(attend, quantized(attend, ROWS, "int8", ROW_FEEDS, throughout=True), ROWS) > 20
+    assert quality(attend, quantized(attend, ROWS, "int8", ROW_FEEDS, reach="throughout"), ROWS) > 20
 
 
 @pytest.mark.parametrize(("gain", "steps", "in_loop"), [(0.05, 1, 1), (0.3, 30, 0)])
@@ -159,7 +159,7 @@ def test_trained_ranges_are_kept_and_need_no_calibration():
         product = core.matmul(ranged(x, -3, 5), ranged(b.constant(normal(64, 32) / 8), -0.5, 0.5, narrow=True))
         return ranged(core.relu(product + normal(32)), 0, 6)
 
-    module = quantized(trained, ROWS, "int8", integer_only=True)
+    module = quantized(trained, ROWS, "int8", reach="everywhere")
     unit = units(module)[-1]
     assert (unit.grids[0].zero_point, Grid.of(unit.output).zero_point) == (-32, -128)
     assert unit.grids[0].scale == pytest.approx(8 / 255)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from tfkiln import core
 from tfkiln.core import swish
 from tfkiln.core.quantized import Grid, NarrowWeights, dequantize, quantize
 from tfkiln.core.windows import dilated, same_padding
+from tfkiln.ir import DType
+from tfkiln.ir.dtypes import F32, I8, U8
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Case:
     kernels: str | None
     sizes: dict = field(default_factory=dict)
     has_holes: bool = False
+    dtype: DType = F32
 
 
 def weights(*shape):
@@ -99,28 +103,25 @@ def narrow_dense(x, largest, blocks=1):
     return swish(core.matmul(x, narrow(x.builder, (x.shape[-1], 75), largest, blocks)) * weights(75) + weights(1, 75))
 
 
-def rounded(x):
-    """Its steps are a power of two, so that dividing and multiplying round alike. Both ends saturate."""
-    grid = Grid(1 / 64, -37)
-    return dequantize(quantize(x, grid), grid)
+def integer_layer(q, shape, ends="levels", **geometry):
+    """Every step is a power of two, so float arithmetic is exact too. Both ends of the result's grid are reached."""
+    b, is_unsigned, random = q.builder, q.dtype == U8, np.random.default_rng(shape)
+    values = random.integers(q.dtype.lowest, q.dtype.highest + 1, shape, q.dtype.numpy)
+    scales = np.float32(2.0 ** random.integers(-8, -6, [1] * (len(shape) - 1) + [1 if is_unsigned else shape[-1]]))
+    kernel = NarrowWeights(values, scales, 8, 120 * is_unsigned).emit(b)
+    x = dequantize(q, Grid(1 / 64, 101 if is_unsigned else -37, q.dtype))
+    sums = core.conv(x, kernel, **geometry) if geometry else core.matmul(x, kernel)
+    sums += np.float32(random.integers(-99, 99, shape[-1]) / 64)
+    if ends == "floats":
+        return swish(sums)
+    step = 2.0 ** round(np.log2(np.prod(shape[:-1])) / 2 - 6)
+    return quantize(relu6(sums) if ends == "clamped" else sums, Grid(step, 7, q.dtype))
 
 
-def integer_conv(x):
-    return relu6(core.conv(rounded(x), narrow(x.builder, (3, 3, x.shape[-1], 24), 64), (2, 1), ((1, 1), (1, 1))))
-
-
-def integer_3x3(x, y):
-    return relu6(
-        core.conv(rounded(x), narrow(x.builder, (3, 3, x.shape[-1], y.shape[-1]), 64), (1, 1), ((1, 1),) * 2) + y
-    )
-
-
-def integer_extremes(x):
-    """Sums of the larger tile would not fit 32 bits."""
-    values = np.random.default_rng(0).integers(46, 65, (3, 3, 96, 96), np.int8)
-    values[0, 0, 0] = -1  # Filters of one sign are convolved directly.
-    kernel = NarrowWeights(values, np.full((1, 1, 1, 96), 0.01, np.float32), 8)
-    return core.conv(rounded(x), kernel.emit(x.builder), (1, 1), VALID)
+def integer_conv(image, taps, outputs, strides, padding, dtype=I8, ends="levels", groups=1, dilations=None):
+    geometry = {"strides": strides, "padding": padding, "groups": groups, "dilations": dilations}
+    build = partial(integer_layer, shape=(*taps, image[-1] // groups, outputs), ends=ends, **geometry)
+    return Case(build, [image], "integer_depthwise" if 1 < groups == outputs else "integer_dense", dtype=dtype)
 
 
 def as_float16(w):
@@ -211,7 +212,9 @@ for rows in (0, 1, 2, 3, 4, 13, 401):
         )
     for name, options in {"int8": (127,), "int4": (7,), "int4_blocks": (7, 3)}.items():
         CASES[f"{name}_{rows}"] = Case(lambda x, o=options: narrow_dense(x, *o), [(rows, 96)], "dense")
-    CASES[f"integer_{rows}"] = Case(lambda x: narrow_dense(rounded(x), 64), [(rows, 131)], "integer_dense")
+    for depth, ends, dtype in ((131, "levels", I8), (256, "clamped", U8), (8, "floats", I8)):
+        build = partial(integer_layer, shape=(depth, 75), ends=ends)
+        CASES[f"integer_{ends}_{rows}"] = Case(build, [(rows, depth)], "integer_dense", dtype=dtype)
     for halved in (as_float16, as_bfloat16):
         CASES[f"{halved.__name__}_{rows}"] = Case(
             lambda x, r=halved: dense(x, 521, r), [("n", 130)], "dense", {"n": rows % 50}
@@ -299,11 +302,17 @@ CASES |= {
         "dense multiply_strided",
     ),
     "conv_first": Case(lambda x: conv(framed(x), (7, 7), 20, 2, padding=VALID), [(2, 30, 23, 3)], "dense"),
-    "conv_integer": Case(integer_conv, [(2, 21, 13, 5)], "integer_dense"),
-    "conv_integer_ahead": Case(integer_conv, [(2, 21, 13, 48)], "round integer_dense"),
-    "winograd_integer": Case(integer_3x3, [(2, 21, 23, 70), (2, 21, 23, 75)], "winograd multiply_pairs"),
-    "winograd_integer_small": Case(integer_3x3, [(1, 10, 9, 256), (1, 10, 9, 192)], "winograd multiply_pairs"),
-    "winograd_integer_extremes": Case(integer_extremes, [(1, 30, 30, 96)], "winograd multiply_pairs"),
+    "integer_first_layer": integer_conv((2, 21, 13, 3), (3, 3), 8, (2, 2), ((0, 1), (1, 1)), U8, "clamped"),
+    "integer_conv": integer_conv((2, 9, 13, 48), (3, 3), 40, (1, 1), ((1, 1), (1, 1))),
+    "integer_conv_to_floats": integer_conv((1, 30, 5), (4,), 3, (1,), ((6, 0),), ends="floats", dilations=(2,)),
+    "integer_conv_in_padding": integer_conv((1, 2, 2, 7), (5, 5), 17, (1, 1), ((2, 6), (2, 6))),
+    "integer_conv_3d": integer_conv((1, 4, 5, 6, 4), (2, 3, 3), 16, (1, 2, 1), ((1, 0), (1, 1), (0, 0))),
+    "integer_strided_pointwise": integer_conv((1, 14, 14, 64), (1, 1), 32, (2, 2), VALID),
+    "integer_groups": integer_conv((1, 11, 9, 12), (3, 3), 30, (1, 1), ((1, 1), (1, 1)), groups=3),
+    "integer_depthwise": integer_conv((2, 37, 41, 19), (3, 3), 19, (1, 1), ((1, 1), (1, 1)), groups=19),
+    "integer_depthwise_strided": integer_conv((1, 23, 24, 80), (5, 5), 80, (2, 2), ((2, 2), (1, 2)), U8, groups=80),
+    "integer_depthwise_dilated": integer_conv((1, 9, 30, 3), (2, 3), 3, (1, 3), VALID, groups=3, dilations=(3, 2)),
+    "integer_depthwise_line": integer_conv((1, 700, 1, 32), (23, 1), 32, (1, 1), VALID, I8, "clamped", groups=32),
     "conv_1d": Case(lambda x: conv(x, (5,), 33, 2), [(2, "t", 11)], "dense", {"t": 31}),
     "conv_3d": Case(lambda x: conv(x, (2, 3, 3), 9), [(2, 4, 5, 6, 3)], "dense"),
     "conv_dilated": Case(lambda x: conv(x, (3, 3), 16, dilation=3), [(1, 9, 4, 16)], "dense"),

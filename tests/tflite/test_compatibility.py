@@ -85,7 +85,7 @@ def test_an_int8_layer_or_sum_with_a_narrow_output_loads(path, terms):
 
     x, weights = normal(16, 64) * 1e7, normal(terms, 64, 32)
     module = module_of(program, x, open_axes=False)
-    quantize(module, "int8", [{"x0": x}], throughout=True)
+    quantize(module, "int8", [{"x0": x}], reach="throughout")
     TFLite().write(module, path)
     assert np.mean(abs(runner(path)(x)[0] - (x @ weights.sum(0)).clip(0, 6)) < 0.1) > 0.95
 

@@ -9,6 +9,7 @@ import tfkiln
 from tfkiln import core
 from tfkiln.analysis.noise import decibels
 from tfkiln.backends.tflite.target import TFLite
+from tfkiln.core.resizing import resize
 from tfkiln.runtime.quantization import quantize
 
 IMAGES, WORDS = normal(8, 8, 8, 16), np.arange(8, dtype=np.int32) * 9
@@ -27,7 +28,7 @@ def network(b, x, words):
 def written(path, mode=None, **how):
     module = module_of(network, IMAGES, WORDS, open_axes=False)
     if mode:
-        quantize(module, mode, [{"x0": IMAGES, "x1": WORDS}] if mode == "int8" else [], throughout=True, **how)
+        quantize(module, mode, [{"x0": IMAGES, "x1": WORDS}] if mode == "int8" else [], reach="throughout", **how)
     TFLite().write(module, path)
     return path.stat().st_size
 
@@ -67,7 +68,11 @@ BETWEEN_LAYERS = {
     "minimum": lambda b, x: core.clamp(x, -np.inf, 1.5) - x * 2,
     "maximum": lambda b, x: core.clamp(x, -1.5, 1.5) - x * 2,
     "logistic": lambda b, x: core.swish(x),
-    "add": lambda b, x: core.prelu(core.hard_swish(x), normal(16), summed=True),
+    "hard_swish": lambda b, x: core.hard_swish(x),
+    "prelu": lambda b, x: core.prelu(x, normal(16), summed=True),
+    "rsqrt": lambda b, x: core.normalize(x, 1e-5),
+    "resize_bilinear": lambda b, x: resize(x, (12, 16), "bilinear", False, True),
+    "cast": lambda b, x: core.sin(x),
     "mul": lambda b, x: -x,
     "reduce_max": lambda b, x: core.reduce(x, "max", [1, 2]),
     "sum": lambda b, x: core.reduce(x, "sum", [1]),
@@ -80,7 +85,7 @@ BETWEEN_LAYERS = {
 def test_integer_kernels(path, tmp_path, kind):
     module = module_of(lambda b, x: BETWEEN_LAYERS[kind](b, first_layer(b, x)), IMAGES, open_axes=False)
     TFLite().write(module, tmp_path / "float.tflite")
-    quantize(module, "int8", [{"x0": IMAGES}], integer_only=True)
+    quantize(module, "int8", [{"x0": IMAGES}], reach="everywhere")
     TFLite().write(module, path)
     assert kind in operators(path)
     assert operators(path).count("dequantize") == 1
@@ -93,7 +98,7 @@ def test_a_mean_keeps_its_axes(path):
         return y * core.reshape(core.mean(y, [1, 2]), (8, 1, 1, 16))
 
     module = module_of(squeeze_and_excite, IMAGES, open_axes=False)
-    quantize(module, "int8", [{"x0": IMAGES}], throughout=True)
+    quantize(module, "int8", [{"x0": IMAGES}], reach="throughout")
     TFLite().write(module, path)
     assert operators(path) == ["quantize", "conv_2d", "mean", "mul", "dequantize"]
 
@@ -105,7 +110,7 @@ def test_words_to_a_class_in_integers(path):
         return core.arg_reduce(core.matmul(core.gather(b.constant(table), words), b.constant(table.T)), "max", 1)
 
     module = module_of(classify, WORDS, open_axes=False)
-    quantize(module, "int8", [{"x0": WORDS}], integer_only=True)
+    quantize(module, "int8", [{"x0": WORDS}], reach="everywhere")
     TFLite().write(module, path)
     assert "dequantize" not in operators(path)
     np.testing.assert_array_equal(runner(path)(WORDS)[0], WORDS)
@@ -118,7 +123,7 @@ def test_an_epsilon_is_not_rounded_away(path, guard):
         return y / guard(core.mean(y * y, [0, 1, 2]))
 
     module = module_of(normalise, IMAGES, open_axes=False)
-    quantize(module, "int8", [{"x0": IMAGES}], throughout=True)
+    quantize(module, "int8", [{"x0": IMAGES}], reach="throughout")
     TFLite().write(module, path)
     assert np.isfinite(runner(path)(IMAGES / 1000)[0]).all()
 
@@ -128,6 +133,6 @@ def test_integers_only_is_refused_where_litert_has_no_kernel(path):
     module = module_of(
         lambda b, x: core.conv(x, b.constant(normal(2, 2, 2, 8, 8)), (1, 1, 1), ((0, 0),) * 3), volume, open_axes=False
     )
-    quantize(module, "int8", [{"x0": volume}], integer_only=True)
-    with pytest.raises(tfkiln.Error, match="no int8 CONV_3D"):
+    quantize(module, "int8", [{"x0": volume}], reach="everywhere")
+    with pytest.raises(tfkiln.Error, match="no integer CONV_3D"):
         TFLite().write(module, path)

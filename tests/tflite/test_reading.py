@@ -189,7 +189,7 @@ def test_a_damaged_file_gets_one_message(path, tmp_path, damage):
 def test_text_of_the_tfl_stage_runs_as_the_file_does(path, tmp_path, mode):
     feed = {"x0": normal(2, 128)}
     module = module_of(dense, feed["x0"], open_axes=False)
-    quantize(module, mode, [feed] if mode == "int8" else [], throughout=True)
+    quantize(module, mode, [feed] if mode == "int8" else [], reach="throughout")
     TFLite().write(module, path)
     write_mlir(module, tmp_path / "model.mlir", stage="tfl")
     file, text = (tfkiln.load(each).compile("reference")(feed)["y0"] for each in (path, tmp_path / "model.mlir"))

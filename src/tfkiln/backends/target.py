@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 if TYPE_CHECKING:
     from tfkiln.ir import Array, Function, Module, Op
     from tfkiln.passes.partition import Partition
+    from tfkiln.passes.quantize import Reach
     from tfkiln.rewrite.passes import Pass
 
 _T = TypeVar("_T")
@@ -38,10 +39,11 @@ class Target(ABC):
     """What users call it, as in `--to c`."""
     needs_ranks: ClassVar[bool] = False
     """Whether an input of unknown rank must be given one before lowering."""
-    int8_between_layers: ClassVar[bool] = False
-    """Whether quantised layers pass int8 to each other. Otherwise each reads int8 and writes float."""
-    has_int8_io: ClassVar[bool] = False
-    """Whether it can record the scale and the zero point of an int8 input or output."""
+    integer_reach: ClassVar[Reach] = "layer_inputs"
+    """Which ops it has integer kernels for."""
+
+    has_integer_io: ClassVar[bool] = False
+    """Whether it can record the scale and the zero point of an input or an output."""
 
     bounds: Mapping[str, int] = field(default_factory=dict)
 

@@ -55,13 +55,14 @@ def inspect(
     as_json: Json = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
     bound: Bounds = None,
+    profile: Annotated[str | None, typer.Option(help="`micro` tries the model for TFLite Micro.")] = None,
 ) -> None:
     """Show signatures, ops, variables, what runs where, and every blocker."""
     from tfkiln.reports import inspection
 
     with progress("Inspecting"):
         loaded = model.load()
-        report = inspection.inspect(loaded, to, options.read_bounds(bound))
+        report = inspection.inspect(loaded, to, options.read_bounds(bound), profile)
     if html:
         from tfkiln.reports.page import render_page
 
@@ -114,12 +115,14 @@ def convert(
     out: Annotated[Path, typer.Option("-o", metavar="OUT", help="The file or folder to write.")],
     to: Target = None,
     bound: Bounds = None,
-    quantize: Annotated[str | None, typer.Option(help="fp16, int8-weights, int4-weights or int8.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="fp16, int8-weights, int4-weights, int8 or int16.")] = None,
     calibration: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="int8, int4: sample inputs, as for --feed.")
+        list[str] | None, typer.Option(metavar="FILE", help="int8, int16, int4: sample inputs, as for --feed.")
     ] = None,
-    integer_only: Annotated[bool, typer.Option("--integer-only", help="int8: refuse to leave any float.")] = False,
-    io_type: Annotated[str, typer.Option(help="int8: `int8` for inputs and outputs too.")] = "float32",
+    integer_only: Annotated[bool, typer.Option("--integer-only", help="Use integers for every op.")] = False,
+    io_type: Annotated[
+        str, typer.Option(help="The type of float inputs and outputs: int8, uint8 or int16.")
+    ] = "float32",
     memory_budget: Annotated[
         int | None, typer.Option(min=1, metavar="BYTES", help="Rematerialise to fit. Needs --bound.")
     ] = None,
@@ -127,7 +130,7 @@ def convert(
 ) -> None:
     """Write the model as TFLite, a C library, StableHLO, a SavedModel, a GraphDef or MLIR."""
     refuse_overwriting(out, map(Path, calibration or ()))
-    with progress("Converting"):
+    with progress("Converting"), options.reporting():
         loaded = model.load()
         loaded.convert(
             out,

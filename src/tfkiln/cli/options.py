@@ -1,6 +1,7 @@
 """The options that several commands share, and their values as Python takes them."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,6 +56,20 @@ def read_feed(words: Feeds, model: "Model") -> dict[str, Any]:
 
 def show(report: Any, text: str, as_json: bool) -> None:
     print(json.dumps(report, indent=2) if as_json else printable(text))
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Shows what the compiler has to say besides warnings, such as what stayed in float."""
+    logger = logging.getLogger("tfkiln")
+    handler, level = logging.StreamHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -4,14 +4,22 @@ from tfkiln.ir import Function
 from tfkiln.passes.loops import projections, rules
 from tfkiln.passes.loops.capacity import reserve_capacity
 from tfkiln.passes.loops.hoisting import hoist_invariants
-from tfkiln.passes.simplify import activations, algebra, composites, layout_rules, linear_rules, slice_rules
+from tfkiln.passes.simplify import (
+    activations,
+    algebra,
+    composites,
+    layout_rules,
+    linear_rules,
+    quantized_rules,
+    slice_rules,
+)
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.passes.simplify.forwarding import forward_invariants
 from tfkiln.rewrite.passes import FunctionPass
 from tfkiln.rewrite.rules import Rules
 
-SIMPLIFICATIONS = Rules(algebra.rules, layout_rules.rules, slice_rules.rules, rules.rules)
+SIMPLIFICATIONS = Rules(algebra.rules, layout_rules.rules, slice_rules.rules, quantized_rules.rules, rules.rules)
 
 
 def simplify(function: Function) -> None:

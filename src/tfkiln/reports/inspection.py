@@ -14,8 +14,10 @@ from tfkiln.backends.table import BACKENDS
 from tfkiln.backends.target import Backend
 from tfkiln.errors import BlockedError, Blocker, Error
 from tfkiln.formats.attachments import TfliteAttachments
+from tfkiln.formats.flatbuffer import Table
+from tfkiln.formats.flatbuffer_micro import Needs, needs_of
 from tfkiln.formats.flatbuffer_model import read_model
-from tfkiln.formats.flatbuffer_runtimes import Runtime, oldest_runtime
+from tfkiln.formats.flatbuffer_runtimes import oldest_runtime
 from tfkiln.ir import Function, Module, Role, Signature, Stage
 from tfkiln.ir.cloning import clone_function, clone_module
 from tfkiln.reports.layers import counts, described, layers
@@ -25,7 +27,8 @@ from tfkiln.rewrite.passes import collector_paused, run_passes
 _VARIABLES_SHOWN = 12
 
 
-def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict[str, Any]:
+def inspect(model: Model, target: str | None, bounds: Mapping[str, int], profile: str | None = None) -> dict[str, Any]:
+    target = target or ("tflite" if profile else None)
     with collector_paused():
         prepared = pipeline.prepare(model._module)
     blockers = [blocker for key, error in prepared.refused.items() for blocker in pipeline.blockers_of(key, error)]
@@ -41,17 +44,19 @@ def inspect(model: Model, target: str | None, bounds: Mapping[str, int]) -> dict
         signatures[key]["layers"] = layers(prepared, signature.function, bounds)
         signatures[key]["placement"] = _placement(prepared, lowered) if lowered else {}
     goal = "compiling"
-    runtimes = {}
+    runtimes, micro = {}, None
     if isinstance(source_file := model._module.attachments, TfliteAttachments):
         runtimes["this file"] = source_file.oldest_runtime
     if target and not blockers:
-        goal, blockers, runtime = _trial_export(model, target, bounds)
-        runtimes |= {"the converted file": runtime} if runtime else {}
+        goal, blockers, file = _trial_export(model, target, bounds, profile)
+        runtimes |= {"the converted file": oldest_runtime(file)} if file else {}
+        micro = needs_of(file)._asdict() if file and profile else None
     return {
         "signatures": signatures,
         "ops": counts(prepared.walk()),
         "variables": _variables(model._module, prepared),
         "runtimes": {file: runtime._asdict() for file, runtime in runtimes.items()},
+        "micro": micro,
         "goal": goal,
         "blockers": [asdict(blocker) for blocker in dict.fromkeys(blockers)],
     }
@@ -116,14 +121,18 @@ def _variables(module: Module, prepared: Module) -> list[dict[str, Any]]:
     return [{"name": name, **described(v.type), "mutable": name in mutable} for name, v in module.variables.items()]
 
 
-def _trial_export(model: Model, target: str, bounds: Mapping[str, int]) -> tuple[str, list[Blocker], Runtime | None]:
-    """The surest way to know whether a target takes a model is to write it."""
+def _trial_export(
+    model: Model, target: str, bounds: Mapping[str, int], profile: str | None
+) -> tuple[str, list[Blocker], Table | None]:
+    """The surest way to know whether a target takes a model is to write it. A `.tflite` file is given back."""
+    options: dict[str, Any] = {"profile": profile} if profile else {}
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            model.convert(path := Path(scratch) / "model", target, bounds=bounds)
+            model.convert(path := Path(scratch) / "model", target, bounds=bounds, **options)
         except BlockedError as error:
             return error.goal, error.blockers, None
-        return f"becoming {target}", [], oldest_runtime(read_model(path)[0]) if target == "tflite" else None
+        goal = "running on TFLite Micro" if profile else f"becoming {target}"
+        return goal, [], read_model(path)[0] if target == "tflite" else None
 
 
 def type_text(type: Mapping[str, Any]) -> str:
@@ -155,6 +164,8 @@ def as_text(report: Mapping[str, Any]) -> str:
         lines.append(
             f"{file} needs LiteRT {runtime['litert']} or TensorFlow Lite {runtime['tensorflow']}, or later{because}"
         )
+    if report["micro"]:
+        lines.append(f"on TFLite Micro, the converted file needs {Needs(**report['micro'])}")
     blockers = [Blocker(**blocker) for blocker in report["blockers"]]
     lines.append(
         str(BlockedError(report["goal"], blockers)) if blockers else f"nothing keeps this model from {report['goal']}"

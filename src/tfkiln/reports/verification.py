@@ -16,7 +16,7 @@ from tfkiln.errors import Error, InvalidError
 from tfkiln.ir import Array, Role
 from tfkiln.reports.comparison import Comparison, compare, settle_doubts
 from tfkiln.reports.coverage import Coverage, vocabulary_of
-from tfkiln.reports.exports import ExportedSignature, exported_signatures, is_library, is_stablehlo
+from tfkiln.reports.exports import ExportedSignature, exported_signatures, is_library, is_stablehlo, runs_on_micro
 from tfkiln.reports.layer_errors import compare_layers
 from tfkiln.reports.probe import Probe
 from tfkiln.reports.recorded import read_recording, recorded_outputs, under_names
@@ -60,6 +60,7 @@ def verify(
         settle_doubts(halves, partial(_trial, probe, calls, tolerance))
     files = [artifact] if artifact.is_file() else [path for path in artifact.rglob("*") if path.is_file()]
     report: dict[str, Any] = _report(calls, gaps) | {"bytes": sum(path.stat().st_size for path in files)}
+    report["on_micro"] = runs_on_micro(artifact)
     is_faithful = all(row["agrees"] and (row["snr_db"] or math.inf) > _FAITHFUL_DECIBELS for row in report["outputs"])
     if is_faithful or not _can_be_read(artifact) or not probe:
         return report

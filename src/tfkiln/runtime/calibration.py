@@ -1,5 +1,7 @@
 """Sample inputs: which signature each is for, and running versions of that signature's function on them."""
 
+import logging
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -16,6 +18,8 @@ from tfkiln.runtime.jit import Jit
 
 Feed: TypeAlias = Mapping[str, Any]
 
+_SECONDS_BETWEEN_REPORTS = 2
+
 
 def interpreted(core_module: Module) -> Compiled:
     """On the reference back end, op for op as it stands."""
@@ -30,10 +34,19 @@ class Samples:
     key: str
     calls: Sequence[Feed]
 
-    def run(self, function: Function, most: int | None = None) -> list[dict[str, Array]]:
-        """Interpret `function` in place of the signature's own, on the calls in order and from the saved state."""
+    def run(self, function: Function, most: int | None = None, doing: str = "") -> list[dict[str, Array]]:
+        """Interpret `function` in place of the signature's own, on the calls in order and from the saved state.
+
+        Given what it is `doing`, it logs its progress now and then.
+        """
         compiled = interpreted(replace(self.module, functions=self.module.functions | {function.name: function}))
-        return [compiled.signatures[self.key](call) for call in self.calls[:most]]
+        results, calls, due = [], self.calls[:most], 0.0
+        for number, call in enumerate(calls, 1):
+            if doing and time.monotonic() >= due:
+                logging.getLogger("tfkiln").info(f"{doing}: sample {number} of {len(calls)}")
+                due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+            results.append(compiled.signatures[self.key](call))
+        return results
 
 
 def samples_by_signature(module: Module, samples: Sequence[Any]) -> dict[str, Samples]:

@@ -2,21 +2,26 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tfkiln.analysis.noise import decibels
 from tfkiln.errors import BlockedError, Blocker, Error, printable
-from tfkiln.ir import Array, Function, Module, Op, Signature, Value
+from tfkiln.ir import Array, DType, Function, Module, Op, Signature, Value
 from tfkiln.ir.cloning import Cloner, clone_function
-from tfkiln.passes.quantize import WEIGHT_BITS
-from tfkiln.passes.quantize.activations import ActivationQuantizer
-from tfkiln.passes.quantize.ends import take_int8_at_the_ends
+from tfkiln.ir.dtypes import F32, dtype_named
+from tfkiln.passes.quantize import INTEGER_MODES, WEIGHT_BITS, Reach
+from tfkiln.passes.quantize.activations import ActivationQuantizer, Policy
+from tfkiln.passes.quantize.ends import take_levels_at_the_ends
+from tfkiln.passes.quantize.integer_forms import split_into_units, widen_float_layers
+from tfkiln.passes.quantize.masks import soften_masks
 from tfkiln.passes.quantize.ranges import observed, observed_moments
 from tfkiln.passes.quantize.sensitivity import Roundings, sensitive_values
 from tfkiln.passes.quantize.trained import keep_trained_ranges
-from tfkiln.passes.quantize.units import INTEGER_ONLY, LAYERS, integer_unit, split_into_units
+from tfkiln.passes.quantize.units import INTEGER_ONLY, LAYERS, integer_operands, integer_unit
 from tfkiln.passes.quantize.weights import narrow_weights
+from tfkiln.passes.simplify import quantized_rules
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.runtime.calibration import Samples, samples_by_signature
 
@@ -29,36 +34,38 @@ _VALUES_JUDGED, _MOST_CALLS_JUDGED = 1000, 8
 _FEWEST_VALUES = 500
 
 
+_log = logging.getLogger("tfkiln")
+
+
 def quantize(
     module: Module,
     mode: str,
     calibration: Sequence[object] = (),
     *,
-    throughout: bool = False,
-    integer_only: bool = False,
+    reach: Reach = "layer_inputs",
     io_type: str = "float32",
 ) -> None:
-    """Change `module` in place.
-
-    `throughout` keeps int8 between layers, which TFLite needs. Without it, layers read int8 and write float.
-    """
-    if mode == "int8" and not calibration and not any(op.name == "core.fake_quant" for op in module.walk()):
-        raise Error("int8 needs sample inputs. Give them with --calibration FILE.npz, or use int8-weights.")
+    """Change `module` in place."""
+    has_ranges = any(op.name in ("core.fake_quant", "core.quantise") for op in module.walk())
+    if mode in INTEGER_MODES and not calibration and not has_ranges:
+        raise Error(f"{mode} needs sample inputs. Give them with --calibration FILE.npz, or use int8-weights.")
+    reach = "throughout" if io_type != "float32" and reach == "layer_inputs" else reach
     originals = replace(module, functions=dict(module.functions))
     for key, samples in samples_by_signature(originals, calibration).items():
         signature = module.signatures[key]
         function = clone_function(originals.functions[signature.function])
+        widen_float_layers(function)
         keep_trained_ranges(function)
-        if mode == "int8":
-            function = _Trials(function, samples, throughout or integer_only or io_type == "int8", integer_only).best()
+        if mode in INTEGER_MODES:
+            trials = _Trials(function, samples, Policy(reach, dtype_named(mode)))
+            function = trials.best()
+            if reach == "everywhere":
+                _refuse_floats(function)
+            _report(key, function, trials.decibels(function))
         else:
             narrow_weights(function, WEIGHT_BITS[mode], moments=_moments(function, samples) if samples.calls else None)
-        if integer_only:
-            _refuse_floats(function)
-        elif mode == "int8":
-            _report_float_layers(key, function)
-        if io_type == "int8":
-            _make_ends_int8(function, signature, samples)
+        if io_type != "float32":
+            _take_levels_at_the_ends(function, signature, samples, dtype_named(io_type))
         module.functions[signature.function] = function
 
 
@@ -69,41 +76,45 @@ def _moments(function: Function, samples: Samples) -> dict[Op, Array]:
 
 
 class _Trials:
-    """Calibrates a function, then makes int8 versions of it and judges them on the first few samples."""
+    """Calibrates a function, then makes integer versions of it and judges them on the first few samples."""
 
-    def __init__(self, function: Function, samples: Samples, throughout: bool, eagerly: bool) -> None:
-        self.function, self.samples, self.throughout, self.eagerly = function, samples, throughout, eagerly
+    def __init__(self, function: Function, samples: Samples, policy: Policy) -> None:
+        self.function, self.samples, self.policy = function, samples, policy
         self.has_loops = any(op.name == "core.while" for op in function.walk())
-        if throughout:
-            split_into_units(function)
+        self._judged: dict[Function, float] = {}
+        if policy.reach != "layer_inputs":
+            split_into_units(function, policy.dtype, integer_only=policy.reach == "everywhere")
         watched, self.ranges = observed(function)
-        results = samples.run(watched)
+        results = samples.run(watched, doing="calibrating")
+        if policy.reach == "everywhere" and soften_masks(function, self.ranges):
+            watched, self.ranges = observed(function)
+            samples.run(watched, doing="calibrating with milder masks")
         size = sum(array.size for result in results[:1] for array in result.values())
         self.exact = results[: min(math.ceil(_VALUES_JUDGED / max(size, 1)), _MOST_CALLS_JUDGED)]
 
     def best(self) -> Function:
-        if not self.exact:
+        if not self.exact or self.policy.reach == "everywhere":
             return self._version()[0]
-        return self._sparing_loops() if self.has_loops and not self.eagerly else self._sparing_sensitive_values()
+        return self._sparing_loops() if self.has_loops else self._sparing_sensitive_values()
 
     def _sparing_sensitive_values(self) -> Function:
         """An error that is spread over the whole model is not worth a few slow layers."""
         whole, roundings = self._version()
-        quality = self._decibels(whole)
+        quality = self.decibels(whole)
         if quality >= _LEAST_DECIBELS:
             return whole
-        spared = sensitive_values(self.function, roundings, lambda trial: self._decibels(trial) >= _LEAST_DECIBELS)
+        spared = sensitive_values(self.function, roundings, lambda trial: self.decibels(trial) >= _LEAST_DECIBELS)
         if not spared:
             return whole
         mixed, _ = self._version(spared)
-        return mixed if self._decibels(mixed) >= quality + _LEAST_GAIN else whole
+        return mixed if self.decibels(mixed) >= quality + _LEAST_GAIN else whole
 
     def _sparing_loops(self) -> Function:
         """A range taken from few values would look better on these samples than it does on any others."""
         seldom_seen = [value for value, seen in self.ranges.items() if seen.count < _FEWEST_VALUES]
         for in_loops in (True, False):
             version, _ = self._version(seldom_seen, in_loops)
-            if self._decibels(version) >= _LEAST_DECIBELS_WITH_LOOPS:
+            if self.decibels(version) >= _LEAST_DECIBELS_WITH_LOOPS:
                 return version
         narrow_weights(self.function, 8)
         return self.function
@@ -116,50 +127,75 @@ class _Trials:
             {cloner[value]: seen for value, seen in self.ranges.items()},
             {cloner[value] for value in spared},
         )
-        quantizer = ActivationQuantizer(copy, ranges, spared, self.throughout, in_loops, self.eagerly)
+        quantizer = ActivationQuantizer(copy, ranges, spared, replace(self.policy, in_loops=in_loops))
         quantizer.run()
+        quantized_rules.rules.apply(copy)
         narrow_weights(copy, 8, spared)
         done = quantizer.roundings
         return copy, {original: done[value] for original, value in cloner.values.items() if value in done}
 
-    def _decibels(self, version: Function) -> float:
+    def decibels(self, version: Function) -> float:
         """Of the worst output. A choice among near ties may flip at no real cost, unless a loop goes on from it."""
-        kinds, results = "fiub" if self.has_loops else "f", self.samples.run(version, len(self.exact))
-        names = [name for name, array in self.exact[0].items() if array.dtype.kind in kinds]
-        ratios = (decibels([call[name] for call in self.exact], [call[name] for call in results]) for name in names)
-        return min(ratios, default=math.inf)
+        if version not in self._judged and self.exact:
+            kinds, results = "fiub" if self.has_loops else "f", self.samples.run(version, len(self.exact))
+            names = [name for name, array in self.exact[0].items() if array.dtype.kind in kinds]
+            ratios = (decibels([call[name] for call in self.exact], [call[name] for call in results]) for name in names)
+            self._judged[version] = min(ratios, default=math.inf)
+        return self._judged.get(version, math.inf)
 
 
-def _report_float_layers(key: str, function: Function) -> None:
-    layers = [op for op in function.walk() if op.name in LAYERS]
-    if floats := [str(op.location) for op in layers if not integer_unit(op)]:
-        names = printable(", ".join(floats[:3])) + (" and others" if len(floats) > 3 else "")
-        logging.getLogger("tfkiln").warning(
-            f"in {printable(key)}, {len(floats)} of {len(layers)} layers still compute in float, since int8 has no "
-            f"form for them or would lose too much: {names}"
-        )
-
-
-def _refuse_floats(function: Function) -> None:
-    units = [unit for op in function.walk() if (unit := integer_unit(op)) and unit.output]
-    integer = {op for unit in units for op in (unit.op, unit.result.op)}
-    remedy = "Leave out --integer-only to keep it in float, or cut the model with --input and --output."
-    blockers = [
-        Blocker(str(op.location), f"{op.location.kind or op.kind} has no int8 form, or would lose too much.", remedy)
+def _in_float(function: Function) -> list[Op]:
+    """The ops that compute with floats. A layer that reads levels and writes floats does not count."""
+    units = [unit for op in function.walk() if (unit := integer_unit(op)) and (unit.output or unit.weights)]
+    integer = {op for unit in units for op in unit.ops}
+    return [
+        op
         for op in function.walk()
         if any(value.type.dtype.is_float for value in (*op.operands, *op.results))
         and op not in integer
         and op.kind not in ("constant", "widen_weights", "quantise", "dequantise", "return", "yield")
     ]
-    if blockers:
-        raise BlockedError("using integers only", blockers)
+
+
+def _report(key: str, function: Function, quality: float) -> None:
+    floats, layers = _in_float(function), [op for op in function.walk() if op.name in LAYERS]
+    if slow := [str(op.location) for op in floats if op.name in LAYERS]:
+        names = printable(", ".join(slow[:3])) + (" and others" if len(slow) > 3 else "")
+        _log.warning(
+            f"in {printable(key)}, {len(slow)} of {len(layers)} layers still compute in float, since integers have no "
+            f"form for them or would lose too much: {names}"
+        )
+    kinds = Counter(op.location.kind or op.kind for op in floats)
+    listed = printable(", ".join(f"{kind} {count}" for kind, count in kinds.most_common()))
+    _log.info(f"in {printable(key)}, " + (f"these ops stay in float: {listed}" if kinds else "no op stays in float"))
+    if math.isfinite(quality):
+        _log.info(f"in {printable(key)}, the worst output keeps {quality:.1f} dB on the first calibration samples")
+
+
+def _refuse_floats(function: Function) -> None:
+    def blocker(op: Op) -> Blocker:
+        what = op.location.kind or op.kind
+        if (
+            op.name.startswith("core.")
+            and len(op.results) == 1
+            and op.result.type.dtype == F32
+            and integer_operands(op)
+        ):
+            remedy = "Give --calibration samples that reach it with finite values, or leave out --integer-only."
+            return Blocker(str(op.location), f"calibration found no finite range for {what}.", remedy)
+        remedy = "Leave out --integer-only to keep it in float, or cut the model with --input and --output."
+        return Blocker(str(op.location), f"{what} has no integer form.", remedy)
+
+    if floats := _in_float(function):
+        raise BlockedError("using integers only", map(blocker, floats))
     function.attrs[INTEGER_ONLY] = True
 
 
-def _make_ends_int8(function: Function, signature: Signature, samples: Samples) -> None:
-    watched, ranges = observed(function)
-    samples.run(watched)
-    if stuck := take_int8_at_the_ends(function, signature, ranges):
-        cause, remedy = "it has no finite range.", "Give samples with --calibration, or leave out --io-type int8."
-        raise BlockedError("taking and giving int8", [Blocker(name, cause, remedy) for name in stuck])
+def _take_levels_at_the_ends(function: Function, signature: Signature, samples: Samples, dtype: DType) -> None:
+    watched, ranges = observed(function, [*function.arguments, *function.results])
+    samples.run(watched, doing="measuring the inputs and outputs")
+    if stuck := take_levels_at_the_ends(function, signature, ranges, dtype):
+        cause, remedy = "it has no finite range.", "Give samples with --calibration, or leave out --io-type."
+        raise BlockedError(f"taking and giving {dtype}", [Blocker(name, cause, remedy) for name in stuck])
+    quantized_rules.rules.apply(function)
     remove_dead_code(function)

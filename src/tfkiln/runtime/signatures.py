@@ -80,21 +80,31 @@ class CompiledSignature:
 
     def _call_carefully(self, feed: Mapping[str, Any], layout: tuple[Any, ...]) -> dict[str, Array]:
         arrays = gather_as_held(feed, self.inputs, self._signature.defaults)
-        call = self._code_for(arrays) if self._is_stateless else self._call_with_state
+        call = self._code_for(arrays) if self._is_stateless else self._with_state()
         if all(array is feed.get(name) for name, array in zip(self.inputs, arrays, strict=True)):
             if len(self._ready) >= _MOST_LAYOUTS_REMEMBERED:
                 self._ready.clear()
             self._ready[layout] = call
         return dict(zip(self.outputs, call(*arrays), strict=True))
 
-    def _call_with_state(self, *inputs: Array) -> Sequence[Array]:
-        """State is committed only after the call has succeeded."""
-        variables, count = self._variables, len(self.outputs)
-        with variables.lock:
-            arguments = [*inputs, *map(variables.read, self._signature.reads)]
-            results = self._code_for(arguments)(*arguments)
-            variables.current.update(zip(self._signature.writes, results[count:], strict=True))
-        return results[:count]
+    def _with_state(self) -> Call:
+        """For inputs of one layout. State is committed only after a call has succeeded."""
+        variables, count, reads = self._variables, len(self.outputs), self._signature.reads
+        writes = reads if self._signature.writes == reads else self._signature.writes
+        keeps_shapes = all(type.is_static for type in self._types[len(self.inputs) :])
+        code: Call | None = None
+
+        def call(*inputs: Array) -> Sequence[Array]:
+            nonlocal code
+            with variables.lock:
+                state = variables.read_all(reads)
+                if code is None or not keeps_shapes:
+                    code = self._code_for([*inputs, *state])
+                results = code(*inputs, *state)
+                variables.write_all(writes, results[count:])
+            return results[:count]
+
+        return call
 
     def _code_for(self, arguments: Sequence[Array]) -> Call:
         shapes = tuple([argument.shape for argument in arguments])

@@ -1,6 +1,6 @@
 """The mutable variables of one compiled model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,26 @@ class Variables(Mapping[str, Array]):
 
     def __init__(self, declared: Mapping[str, Variable]) -> None:
         self.lock = new_lock(delays_forks=False)  # A call commits its results in one step.
-        self.current: dict[str, Array] = {}
+        self._current: dict[str, Array] = {}
         self._declared = declared
+        self._last_written: tuple[tuple[str, ...], Sequence[Array]] = (), ()
+
+    @property
+    def current(self) -> dict[str, Array]:
+        """Those that have a value. Use it only while holding `lock`."""
+        self._current.update(zip(*self._last_written, strict=True))
+        self._last_written = (), ()
+        return self._current
+
+    def read_all(self, names: tuple[str, ...]) -> Sequence[Array]:
+        """A streaming model reads just what it last wrote, and has microseconds to do so."""
+        written, arrays = self._last_written
+        return arrays if names is written else list(map(self.read, names))
+
+    def write_all(self, names: tuple[str, ...], arrays: Sequence[Array]) -> None:
+        if names is not self._last_written[0]:
+            self._current.update(zip(*self._last_written, strict=True))
+        self._last_written = names, arrays
 
     def read(self, name: str) -> Array:
         """The array itself, which must not be written to."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Mlir(Exporter):
     key = "mlir"
     suffixes = (".mlir",)
-    has_int8_io = True
+    has_integer_io = True
 
     stage: str = option("core", "tf, core or tfl.")
     strip_debug_info: bool = option(False, "drop internal names.")

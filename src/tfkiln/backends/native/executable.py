@@ -62,7 +62,9 @@ class _Description(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("function", "constants", "seconds", "ranks", "widths", "batched")),
         *((name, ctypes.c_int) for name in ("inputs", "outputs", "dimensions", "slots", "threads", "least_rows")),
+        ("head_bytes", ctypes.c_ssize_t),
         ("workers", ctypes.c_void_p),
+        ("ndarray", ctypes.py_object),
         *((name, ctypes.py_object) for name in ("dtypes", "empty", "adopt", "make_dense", "error", "check", "finish")),
     )
 
@@ -117,7 +119,9 @@ def load(program: Program, threads: int | None = None, seconds: Array | None = N
         threads=threads or 0,
         least_rows=least_rows,
         workers=shared_workers(bridge, "kiln_bridge_workers"),
-        dtypes=tuple(dtypes[len(program.inputs) :]),
+        head_bytes=object.__basicsize__,
+        ndarray=np.ndarray,
+        dtypes=tuple(dtypes),
         empty=np.empty,
         adopt=_adopt,
         make_dense=make_dense,

@@ -9,12 +9,12 @@ from tfkiln.backends.native.bufferize.memory import MemoryPlan
 from tfkiln.backends.native.bufferize.ownership import insert_copies
 from tfkiln.backends.native.codegen.elements import has_scalar_form
 from tfkiln.backends.native.schedule import rewrites
-from tfkiln.backends.native.schedule.costs import ANY_MACHINE, Machine
+from tfkiln.backends.native.schedule.costs import ANY_MACHINE, MICROCONTROLLER, Machine
 from tfkiln.backends.native.schedule.fourier import has_known_length
 from tfkiln.backends.native.schedule.loop_fusion import fuse
 from tfkiln.backends.native.schedule.parallel_loops import pair_loops
 from tfkiln.backends.native.schedule.planning import merge_and_split, schedule_nests
-from tfkiln.backends.native.select import reordering
+from tfkiln.backends.native.select import levels, reordering
 from tfkiln.backends.native.text.lowering import has_text_kernel, is_text_op, lower_text
 from tfkiln.core import definition_of
 from tfkiln.core.activations import ACTIVATIONS
@@ -25,6 +25,7 @@ from tfkiln.passes.partition import Capabilities, Partition, partition_around_ho
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.rewrite.passes import FunctionPass
+from tfkiln.rewrite.rules import Rules
 
 
 def partition_for_native(function: Function) -> Partition:
@@ -61,15 +62,16 @@ def lower(function: Function, is_compact: bool = True, machine: Machine = ANY_MA
     """Rewrites `function` in place. Unless it `is_compact`, quantised weights may grow where that is faster."""
     for run in passes(is_compact, machine):
         run(function)
-    return MemoryPlan(function)
+    return MemoryPlan(function, is_packed=machine == MICROCONTROLLER)
 
 
 def passes(is_compact: bool = True, machine: Machine = ANY_MACHINE) -> list[FunctionPass]:
     return [
         lower_text,
+        partial(keep_levels, is_compact=is_compact),
         reorder_layers,
-        partial(select_kernels, is_compact=is_compact),
-        partial(expand_composites, is_compact=is_compact),
+        partial(select_kernels, is_compact=is_compact, machine=machine),
+        partial(expand_composites, is_compact=is_compact, machine=machine),
         expand_activations,
         restate_primitives,
         remove_dead_code,
@@ -81,27 +83,32 @@ def passes(is_compact: bool = True, machine: Machine = ANY_MACHINE) -> list[Func
     ]
 
 
+def keep_levels(function: Function, is_compact: bool) -> None:
+    """Have the ops between quantised layers work on levels, and look activations up in tables."""
+    Rules(levels.rules, *[levels.for_speed] * (not is_compact)).apply(function)
+
+
 def reorder_layers(function: Function) -> None:
     """Move each pointwise layer before the upsampling or gather that it follows, and after the pool that follows it."""
     if BUDGETED not in function.attrs and reordering.rules.apply(function):
         remove_dead_code(function)
 
 
-def select_kernels(function: Function, is_compact: bool) -> None:
+def select_kernels(function: Function, is_compact: bool, machine: Machine = ANY_MACHINE) -> None:
     """Replace products, convolutions and attention with calls of kernels, which take in the ops around them."""
     rewrites.WIDENING.apply(function)
     rewrites.INDEXING.apply(function)
     merge_duplicates(function)
-    select.select_kernels(function, is_compact)
+    select.select_kernels(function, is_compact, is_microcontroller=machine == MICROCONTROLLER)
 
 
-def expand_composites(function: Function, is_compact: bool) -> None:
+def expand_composites(function: Function, is_compact: bool, machine: Machine = ANY_MACHINE) -> None:
     """Expand the composites that are left, and select kernels for the layers that their expansions bring in.
 
     Activations stay whole for now, so that such a kernel can take in the one that follows it.
     """
     if legalise(function, lambda op: op.kind in ACTIVATIONS or _has_own_code(op)):
-        select_kernels(function, is_compact)
+        select_kernels(function, is_compact, machine)
 
 
 def expand_activations(function: Function) -> None:

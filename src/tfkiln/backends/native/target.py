@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Native(Backend):
     key = "native"
+    integer_reach = "chains"
 
     def __post_init__(self) -> None:
         if self.replicas != 1:
@@ -76,7 +77,8 @@ class Native(Backend):
 class CLibrary(Exporter):
     key = "c"
     needs_ranks = True
-    has_int8_io = True
+    integer_reach = "chains"
+    has_integer_io = True
 
     name: str | None = option(None, "the prefix of the library's symbols.")
     static_memory: bool = option(False, "never allocate.")

@@ -11,17 +11,19 @@ from tfkiln.backends.tflite import (
     list_writes,
     loops,
     lstm,
-    narrow_weights,
+    micro,
     non_finite,
     quantized,
     quotients,
     reshapes,
+    rounding,
     state,
     unsigned,
 )
 from tfkiln.backends.tflite import lowerings as lowerings
 from tfkiln.backends.tflite.blockers import blockers_in
 from tfkiln.backends.tflite.examples import example_sizes
+from tfkiln.backends.tflite.grids import note_grids_at_the_ends
 from tfkiln.backends.tflite.isolation import isolate_regions
 from tfkiln.backends.tflite.lowering import LOWERINGS, lower
 from tfkiln.backends.tflite.ranks import enforce_assumed_ranks
@@ -34,6 +36,7 @@ from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.errors import BlockedError, Blocker
 from tfkiln.ir import Dim, Function, Module, Op
 from tfkiln.ir.cloning import clone_function
+from tfkiln.passes.simplify import quantized_rules
 from tfkiln.passes.simplify.cse import merge_duplicates
 from tfkiln.passes.simplify.dead_code import remove_dead_code
 from tfkiln.rewrite.rules import Rules
@@ -48,18 +51,23 @@ def to_tfl(core_module: Module, options: TFLite | None = None) -> Module:
     state.hold_variables(module)
     state.call_initializer(module)
     equal_sizes, blockers = {}, list[Blocker]()
+    for_micro = list(micro.blockers_at_the_ends(module)) if options.is_micro else []
     for entry in module.entry_points():
         function = module.functions[entry.function]
         function.attrs["tfl.sizes"], equal_sizes[function] = example_sizes(function), _required_equal(function)
+        note_grids_at_the_ends(function)
         _check_shared_sizes(function)
         enforce_assumed_ranks(module, entry)
         convert_tf_ops(function, module, options)
         _select_kernels(function, options)
         blockers += blockers_in(function, entry)
     if blockers:
-        raise BlockedError("becoming a TFLite file", blockers)
+        raise BlockedError("becoming a TFLite file", [*for_micro, *blockers])
     for function, pairs in equal_sizes.items():
-        _finish(function, pairs)
+        _finish(function, pairs, options)
+        for_micro += micro.blockers_in(function) if options.is_micro else ()
+    if for_micro:
+        raise BlockedError(micro.GOAL, for_micro)
     return module
 
 
@@ -106,16 +114,20 @@ def _select_kernels(function: Function, options: TFLite) -> None:
         _drop(function, "core.check", "core.require")
     if options.fuse_lstm:
         lstm.fuse_lstms(function)
-    simplifying = Rules(complex_numbers.rules, exact_forms.rules, narrow_weights.rules, quotients.rules, unsigned.rules)
+    Rules(rounding.rules, *[rounding.for_micro] * options.is_micro).apply(function)
+    simplifying = Rules(
+        complex_numbers.rules, exact_forms.rules, quantized_rules.rules, quotients.rules, unsigned.rules
+    )
     simplifying.on(*DEFINITIONS.keys() - {"core.constant"})(_make_empty)
     simplifying.on(*DEFINITIONS.keys() - {"core.widen_weights"})(_expand)
     simplifying.apply(function)
     remove_dead_code(function)
     growth.grow_between_runs(function)
     loops.mark_safe_reads(function)
-    list_writes.buffer_list_writes(function)
+    if not options.is_micro:  # Its lists are short, and its memory is scarcer than its time.
+        list_writes.buffer_list_writes(function)
     loops.add_spare_rows(function)
-    selecting = Rules(simplifying)
+    selecting = Rules(simplifying, *[micro.rules] * options.is_micro)
     selecting.on(*LOWERINGS)(partial(lower, narrow_float64=options.narrow_float64))
     selecting.apply(function)
     remove_dead_code(function)
@@ -139,7 +151,7 @@ def _expand(b: Builder, op: Op) -> Tensor | list[Tensor] | None:
     return expansion
 
 
-def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
+def _finish(function: Function, equal: set[tuple[Dim, Dim]], options: TFLite) -> None:
     """Fuse operators, choose the integer kernels, and make each region fit to be a subgraph."""
     merge_duplicates(function)
     fused_operators.rules.apply(function)
@@ -152,6 +164,8 @@ def _finish(function: Function, equal: set[tuple[Dim, Dim]]) -> None:
     non_finite.keep_nans(function)
     reshapes.restate_image_outputs(function)
     isolate_regions(function)
+    if options.is_micro:
+        micro.replace_missing_operators(function)
     for op in function.walk():
         if op.name == "core.constant":
             op.name = "tfl.pseudo_const"

@@ -78,7 +78,7 @@ def name_square(b: Builder, op: Op) -> Tensor | None:
     """x * x -> square(x)"""
     x, y = b.operands(op)
     plain = x.value is y.value and x.dtype == F32 and op.attrs["fused_activation_function"] == "NONE"
-    return tfl("square", x.type, x) if plain else None
+    return tfl("square", x.type, x) if plain and not x.value.producer("tfl.dequantize") else None
 
 
 @rules.on("tfl.batch_matmul")
@@ -92,3 +92,26 @@ def leave_broadcast_implicit(b: Builder, op: Op) -> Tensor | None:
             operands[index] = b.wrap(spread.operands[0])
             return tfl("batch_matmul", op.result.type, *operands, **op.attrs)
     return None
+
+
+@rules.on("tfl.square")
+def name_squared_difference(b: Builder, op: Op) -> Tensor | None:
+    """square(x - y) -> squared_difference(x, y), for levels"""
+    difference = _unshared_source(op.operands[0], "tfl.sub")
+    if difference is None or not all(x.producer("tfl.dequantize") for x in difference.operands):
+        return None
+    return (
+        tfl("squared_difference", op.result.type, *b.operands(difference))
+        if difference.result.type == op.result.type
+        else None
+    )
+
+
+@rules.on("tfl.softmax")
+def fuse_temperature(b: Builder, op: Op) -> Tensor | None:
+    """softmax(x * c) -> softmax(x) {beta}, for levels"""
+    scaling = _unshared_source(op.operands[0], "tfl.mul")
+    x, beta = (_with_constant(b, scaling) if scaling else None) or (None, None)
+    if x is None or beta is None or not x.value.producer("tfl.dequantize") or x.type != op.result.type:
+        return None
+    return tfl("softmax", x.type, x, beta=float(beta.splat) * op.attrs["beta"]) if (beta.splat or 0) > 0 else None

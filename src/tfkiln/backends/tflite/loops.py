@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tfkiln import core
 from tfkiln.analysis.loops import is_in_range
+from tfkiln.backends.tflite.lowering import MOVABLE
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import Block, Function, Op
 from tfkiln.ir.cloning import Cloner
 from tfkiln.ir.dims import provably_le
-from tfkiln.ir.dtypes import F32
 
 
 def entering(loop: Op, block: Block, carried: Sequence[Tensor]) -> Cloner:
@@ -27,7 +27,7 @@ def condition_of(loop: Op, carried: Sequence[Tensor]) -> Tensor:
 def mark_safe_reads(function: Function) -> None:
     """Note the slices that need no clamping, while loops can still be analysed."""
     for op in function.walk():
-        if op.name == "core.dynamic_slice" and op.operands[0].type.dtype == F32:
+        if op.name == "core.dynamic_slice" and op.operands[0].type.dtype in MOVABLE:
             x, *starts = op.operands
             windows = zip(starts, op.attrs["axes"], op.attrs["sizes"], strict=True)
             op.attrs["in_range"] = all(is_in_range(start, x.type.shape[axis] - size) for start, axis, size in windows)

@@ -17,6 +17,8 @@ NUMBER = (F32, I32, I64)
 MOVABLE = (F32, I32, I64, I8, U8, I16, BOOL)
 """What every kernel that only moves data takes."""
 
+DEQUANTIZERS = ("core.dequantise", "tfl.dequantize")
+
 _WIDER = {**dict.fromkeys([BOOL, I4, U4, I8, U8, I16, U16], I32), U32: I64, F16: F32, BF16: F32}
 _BLIND_TO_SIGN = ("add", "sub", "mul", "neg", "not", "and", "or", "xor", "shift_left", "equal", "not_equal")
 
@@ -53,6 +55,12 @@ def lowers(
         return function
 
     return register
+
+
+def is_between_grids(op: Op) -> bool:
+    """Whether it reads only levels and its result is rounded, so that an integer kernel will take it."""
+    user = op.result.sole_user
+    return all(x.producer(*DEQUANTIZERS) for x in op.operands) and user is not None and user.name == "core.quantise"
 
 
 def data_dtype(op: Op) -> DType:

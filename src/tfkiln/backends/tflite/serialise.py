@@ -7,7 +7,7 @@ import numpy as np
 from tfkiln.analysis.memory import ORDERED
 from tfkiln.backends.tflite import ordering
 from tfkiln.backends.tflite.attachments import attach
-from tfkiln.backends.tflite.quantized import Quantized
+from tfkiln.backends.tflite.grids import Quantized
 from tfkiln.backends.tflite.versions import version_of
 from tfkiln.formats.attachments import TfliteAttachments
 from tfkiln.formats.flatbuffer import Table

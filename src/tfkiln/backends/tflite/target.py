@@ -19,9 +19,10 @@ class TFLite(Exporter):
     key = "tflite"
     suffixes = (".tflite",)
     needs_ranks = True
-    int8_between_layers = True
-    has_int8_io = True
+    integer_reach = "throughout"
+    has_integer_io = True
 
+    profile: str | None = option(None, "`micro` keeps to what TFLite Micro runs.")
     state: str = option("variables", "`io` makes variables inputs and outputs.")
     checks: bool = option(True, "leave out run-time checks.")
     narrow_float64: bool = option(False, "compute float64 in float32.")
@@ -33,6 +34,12 @@ class TFLite(Exporter):
 
     def __post_init__(self) -> None:
         check_choice("way to hold state called", self.state, ["variables", "io"])
+        if self.profile is not None:
+            check_choice("profile", self.profile, ["micro"])
+
+    @property
+    def is_micro(self) -> bool:
+        return self.profile == "micro"
 
     @property
     def keeps_unknown_ops(self) -> bool:

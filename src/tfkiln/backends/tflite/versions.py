@@ -1,6 +1,6 @@
 """The lowest version of each builtin that can run an op, so that a file loads on the oldest runtime possible."""
 
-from tfkiln.backends.tflite.quantized import Quantized
+from tfkiln.backends.tflite.grids import Quantized
 from tfkiln.ir import Op, Value
 
 # The version that added a type, for the types that lowering lets through.
@@ -30,8 +30,19 @@ _BY_TYPE = {
 _INT8_IS_VERSION_2 = """
     abs arg_max arg_min average_pool_2d batch_matmul exp gelu greater greater_equal less less_equal log log_softmax
     logistic max_pool_2d maximum mean minimum pack pad padv2 reduce_max reduce_min relu relu6 resize_bilinear
-    resize_nearest_neighbor rsqrt softmax sqrt squared_difference sum tanh topk_v2 transpose_conv
+    resize_nearest_neighbor rsqrt softmax slice leaky_relu sqrt squared_difference sum tanh topk_v2 transpose_conv
 """.split()  # noqa: SIM905
+_FOR_INT16_LEVELS = {
+    **dict.fromkeys(("average_pool_2d", "max_pool_2d", "tanh", "logistic", "softmax", "batch_matmul", "pad"), 3),
+    **dict.fromkeys(("mean", "reduce_max", "reduce_min", "relu", "relu6", "rsqrt", "abs", "add", "dequantize"), 3),
+    **dict.fromkeys(("conv_2d", "mul", "maximum", "minimum", "resize_bilinear", "resize_nearest_neighbor"), 4),
+    "depthwise_conv_2d": 5,
+    "sub": 5,
+    "fully_connected": 7,
+    "leaky_relu": 2,
+    "exp": 2,
+    "slice": 4,
+}
 _FOR_FIVE_AXES = {
     "transpose": 4,
     "strided_slice": 4,
@@ -49,6 +60,8 @@ def version_of(op: Op) -> int:
     typed = values if kind == "cast" else values[-1:] if kind in ("fill", "split", "transpose_conv") else values[:1]
     by_type = _BY_TYPE.get(kind, {"int8": 2} if kind in _INT8_IS_VERSION_2 else {})
     needs = [1, *(by_type.get(value.type.dtype.name, 1) for value in typed), _for_options(op)]
+    if any(isinstance(value.type.dtype, Quantized) and value.type.dtype.bits == 16 for value in typed):
+        needs.append(_FOR_INT16_LEVELS.get(kind, 1))
     if kind in _FOR_FIVE_AXES and len(op.results[0].type.dims or ()) > 4:
         needs.append(_FOR_FIVE_AXES[kind])
     return max(needs)
@@ -84,6 +97,8 @@ def _for_options(op: Op) -> int:
             return 3
         case "resize_nearest_neighbor" if attrs["half_pixel_centers"] or attrs["align_corners"]:
             return 3
+        case "quantize" if op.result.type.dtype.bits == 16:
+            return 2
         case "transpose_conv":
             return 3 if attrs["fused_activation_function"] == "NONE" else 4
     return 1

@@ -6,7 +6,7 @@ from tfkiln import core
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.definitions import DEFINITIONS, define
 from tfkiln.ir import Function, Op, TensorType
-from tfkiln.ir.dtypes import F32, I32
+from tfkiln.ir.dtypes import F32, I8, I32
 from tfkiln.passes.legalise import legalise
 from tfkiln.passes.quantize.units import integer_unit
 from tfkiln.rewrite.rules import Rules
@@ -37,7 +37,7 @@ def use_integer_forms(function: Function) -> None:
 def multiply_integers(b: Builder, op: Op) -> Tensor | None:
     """The input's zero point comes out as one constant for each channel."""
     unit = integer_unit(op)
-    if unit is None or unit.weights is None:
+    if unit is None or unit.weights is None or not unit.weights.is_symmetric or unit.grids[0].dtype != I8:
         return None
     q, attrs = b.wrap(unit.operands[0]), op.attrs
     if op.kind == "conv":

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
+from tfkiln.core import quantized
+from tfkiln.core.quantized import NarrowWeights
 from tfkiln.errors import UnsupportedError
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.importers.tflite import tensors
 from tfkiln.importers.tflite.spelling import Spelling
 from tfkiln.ir import OPEN, Array, DType, Shape, TensorType, Value
 from tfkiln.ir.dims import product
-from tfkiln.ir.dtypes import BOOL, F32, I32
+from tfkiln.ir.dtypes import BOOL, F32, I8, U8
 from tfkiln.tf.emitter import Emitter
-
-Rounding: TypeAlias = Callable[[Spelling, Value], Value]
 
 _LANES = 8
 _MEETING_TIES = (
@@ -82,63 +81,63 @@ class Grid:
         block = details["block_size"] or int(details["block_shape"][-1])
         return Grid(tensors.dtype_of(tensor), scales, zero_points, block)
 
+    @property
+    def uniform(self) -> quantized.Grid | None:
+        """The same grid as core has it, if it has one scale for the whole tensor and up to 16 bits."""
+        if self.scales.ndim or self.dtype not in quantized.LEVEL_TYPES or not 0 < self.scales < np.inf:
+            return None
+        return quantized.Grid(float(self.scales), int(self.zero_points), self.dtype)
+
     def reals(self, levels: Array) -> Array:
         rows = levels.reshape(-1, self.block) if self.block else levels
         return np.asarray((rows.astype(np.float32) - self.zero_points) * self.scales).reshape(levels.shape)
 
-    def to_real(self, emit: Emitter, levels: Value) -> Value:
-        if levels.constant is not None:
+    def narrow(self, levels: Array, bits: int) -> NarrowWeights | None:
+        """None if core has no narrow form for weights on this grid."""
+        zero_point, scales = int(self.zero_points.flat[0]), self.scales
+        is_usual = self.dtype == U8 and self.uniform is not None if zero_point else self.dtype in (I8, U8)
+        if not is_usual or np.any(self.zero_points != zero_point) or not np.all((scales > 0) & (scales < np.inf)):
+            return None
+        if self.block and (levels.shape[-1] % self.block or scales.size * self.block != levels.size):
+            return None
+        shape = (*levels.shape[:-1], -1) if self.block else (1,) * (levels.ndim - scales.ndim) + scales.shape
+        scales = scales.reshape(shape)
+        fits = all(size % count == 0 for size, count in zip(levels.shape, scales.shape, strict=True))
+        return NarrowWeights(levels, scales, bits, zero_point) if fits else None
+
+    def to_real(self, emit: Emitter, levels: Value, folds: bool = True) -> Value:
+        """Unless it `folds`, a constant stays on its grid too."""
+        tf, uniform = Spelling(emit, [TensorType(F32)]), self.uniform
+        if levels.constant is not None and (folds or not uniform):
             return emit.constant(self.reals(levels.constant), F32)
-        tf = Spelling(emit, [TensorType(F32)])
+        if uniform:
+            return tf("_LiteRtDequantize", levels, scale=uniform.scale, zero_point=uniform.zero_point)
         return tf("Mul", tf("Sub", tf("Cast", levels), self.zero_points), self.scales)
 
-    def to_levels(self, emit: Emitter, x: Value, rounding: Rounding) -> Value:
+    def to_levels(self, emit: Emitter, x: Value, rounding: str, **how: float) -> Value:
+        """`rounding` is one of those of `core.quantise`."""
         tf = Spelling(emit, [TensorType(F32)])
+        if uniform := self.uniform:
+            return tf("_LiteRtQuantize", x, to=self.dtype, **vars(uniform), rounding=rounding, **how)
         steps = tf("RealDiv", x, self.scales)
-        levels = tf("AddV2", rounding(tf, steps), self.zero_points)
+        levels = tf("AddV2", tf("Rint", steps) if rounding == "even" else round_away(tf, steps), self.zero_points)
         return tf("Cast", tf("ClipByValue", levels, float(self.dtype.lowest), float(self.dtype.highest)), to=self.dtype)
 
-    def moved_from(self, source: Grid, emit: Emitter, levels: Value) -> Value:
-        """Levels of up to 16 bits from another grid, by a table of what LiteRT's fixed-point arithmetic gives."""
-        tf, shift = Spelling(emit, [TensorType(I32)]), int(self.zero_points) - int(source.zero_points)
-        if self.scales == source.scales:
-            moved = tf("ClipByValue", tf("AddV2", tf("Cast", levels), shift), self.dtype.lowest, self.dtype.highest)
-            return tf("Cast", moved, to=self.dtype)
-        steps = np.arange(source.dtype.lowest, source.dtype.highest + 1, dtype=np.int64) - int(source.zero_points)
-        table = _fixed_point_product(steps, float(source.scales) / float(self.scales)) + int(self.zero_points)
-        table = table.clip(self.dtype.lowest, self.dtype.highest).astype(self.dtype.numpy)
-        return tf("GatherV2", table, tf("Sub", tf("Cast", levels), source.dtype.lowest), 0, to=self.dtype)
+
+def widened(emit: Emitter, weights: NarrowWeights) -> Value:
+    arrays = [array for array in (weights.values, weights.scales) if array is not None]
+    attrs = {"bits": weights.bits, "zero_point": weights.zero_point, "keeps_inputs": weights.keeps_inputs}
+    return Spelling(emit, [TensorType(F32)])("_LiteRtWeights", *arrays, **attrs)
 
 
-def round_even(tf: Spelling, x: Value) -> Value:
-    return tf("Rint", x)
-
-
-def round_in_vectors(tf: Spelling, x: Value) -> Value:
-    """QUANTIZE rounds ties to even in whole vectors, and away from zero in the few elements that are left over."""
-    whole = tf.giving(I32)
-    count = whole("Size", x)
-    in_vectors = whole(
-        "Less", whole("Range", 0, count, 1), whole("Sub", count, whole("FloorMod", count, _LANES)), to=BOOL
-    )
-    return tf("SelectV2", tf("Reshape", in_vectors, whole("Shape", x), to=BOOL), round_even(tf, x), round_away(tf, x))
-
-
-def rounding_of(kind: str, shape: Shape) -> Rounding:
+def rounding_of(kind: str, shape: Shape) -> str:
     """LiteRT rounds a tie away from zero. Where ties are rare, as after a long sum, rounding to even is as good."""
     if kind != "quantize":
-        return round_away if kind in _MEETING_TIES else round_even
+        return "away" if kind in _MEETING_TIES else "even"
     size = product(dim for dim in shape if isinstance(dim, int))
-    return round_in_vectors if size % _LANES and OPEN not in shape else round_even
+    return "in_vectors" if size % _LANES and OPEN not in shape else "even"
 
 
 def round_away(tf: Spelling, x: Value) -> Value:
     magnitude = tf("Floor", tf("AddV2", tf("Abs", x), _NEARLY_HALF))
     return tf("SelectV2", tf("Less", x, 0.0, to=BOOL), tf("Neg", magnitude), magnitude)
-
-
-def _fixed_point_product(x: Array, factor: float) -> Array:
-    """By a 31-bit fraction, rounding ties up, and then by a power of two, rounding them away from zero."""
-    fraction, exponent = math.frexp(factor)
-    high = ((x << min(max(exponent, 0), 15)) * round(fraction * 2**31) + 2**30) >> 31
-    return np.asarray(np.sign(high) * np.floor(np.abs(high) * 2.0 ** min(exponent, 0) + 0.5))

@@ -1,6 +1,7 @@
 """An operator as LiteRT's kernel for its tensors computes it.
 
-A quantised one is computed in float32 and its results are rounded to their grids, unless its kernel works on levels.
+A quantised one becomes float32 arithmetic between the grids of its operands and of its results, unless its kernel works
+on levels. That is the form which the quantiser leaves too, so back ends find their integer kernels in it.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,18 +9,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tfkiln.core.quantized import NarrowWeights
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.importers.tflite import tensors
-from tfkiln.importers.tflite.builtins import activated, spell
+from tfkiln.importers.tflite.builtins import spell
 from tfkiln.importers.tflite.custom import spell_custom
-from tfkiln.importers.tflite.grids import Grid, round_away, rounding_of
+from tfkiln.importers.tflite.grids import Grid, rounding_of, widened
 from tfkiln.importers.tflite.operators import Operator, operators_of
 from tfkiln.importers.tflite.recurrent import BASIC_LSTM_STATES, STATES
 from tfkiln.importers.tflite.spelling import Spelling, unreadable
 from tfkiln.importers.tflite.stablehlo import COMBINATIONS
 from tfkiln.importers.tflite.tensors import listed
 from tfkiln.ir import Array, TensorType, Value
-from tfkiln.ir.dtypes import F32, I8, U8
+from tfkiln.ir.dtypes import F16, F32, I8, U8
 from tfkiln.tf.emitter import Emitter
 from tfkiln.tf.stand_ins import DETECTOR
 
@@ -33,6 +35,15 @@ _ON_LEVELS = """
 """.split()  # noqa: SIM905
 _LAYERS = {"fully_connected": (0, 2), "conv_2d": (0, 2), "depthwise_conv_2d": (0, 2), "transpose_conv": (2, 3)}
 """Where each has its input and its bias. Weights come second."""
+_ON_ONE_GRID = {
+    **dict.fromkeys(("maximum", "minimum", "reduce_max", "reduce_min", "resize_nearest_neighbor"), "even"),
+    **dict.fromkeys(("average_pool_2d", "resize_bilinear"), "mean"),
+}
+"""These take their operands to be on the grid of their result. Each has its way of rounding."""
+
+_READ_LEVELS = ("add", "sub", "mul", "concatenation", "prelu", "squared_difference", "batch_matmul")
+"""Their integer kernels read a constant as they read any other operand."""
+
 _HYBRID = (*_LAYERS, *STATES, "embedding_lookup")
 """These can give floats from quantised weights."""
 
@@ -60,6 +71,8 @@ class Kernels:
         places = BASIC_LSTM_STATES if operator.options.get("kernel_type") == "BASIC" else STATES.get(kind, ())
         written = [*made, *(operator.inputs[place] for place in places)]
         grids = [None if is_detector else self._grid(at) for at in written]
+        if kind == "dequantize" and (weights := self._weights(operator.inputs[0])):
+            return {made[0]: widened(self.emit, replace(weights, keeps_inputs=weights.scales is not None))}
         tf = self._spelling(
             operator, [TensorType(F32) if grid else type for grid, type in zip(grids, types, strict=False)]
         )
@@ -104,27 +117,44 @@ class Kernels:
                 value = self.emit.constant(levels.view(np.int8), I8)
             elif place == 1 and operator.options.get("weights_format", "DEFAULT") != "DEFAULT":
                 value = self.emit.constant(_unshuffled(levels), U8)
-        return grid.to_real(self.emit, value) if grid else value
+        is_weights = (place == 1 and kind in (*_LAYERS, "batch_matmul")) or (kind in STATES and place > 0)
+        if grid and is_weights and (weights := self._weights(at, value, grid)):
+            return widened(self.emit, weights)
+        return grid.to_real(self.emit, value, folds=kind not in _READ_LEVELS) if grid else value
+
+    def _weights(self, at: int, value: Value | None = None, grid: Grid | None = None) -> NarrowWeights | None:
+        """A constant of two or more axes, in the width that the file holds it in."""
+        value, grid = value or self.stored(at), grid or self._grid(at)
+        if (array := value.constant) is None or array.ndim < 2 or not array.size:
+            return None
+        if value.type.dtype == F16:
+            return NarrowWeights(array, None, 16)
+        return grid.narrow(array, 4 if self.tensors[at]["type"] in ("int2", "int4") else 8) if grid else None
 
     def _on_levels(self, operator: Operator, types: list[TensorType]) -> list[Value] | None:
         """The operators whose kernels work on the integers, with no way through real numbers."""
         kind, options = operator.kind, dict(operator.options)
+        grid = self._grid(operator.outputs[0]) if kind in (*_ON_ONE_GRID, "quantize") else None
+        if kind in _ON_ONE_GRID and grid and grid.uniform:
+            stored = map(self.stored, operator.inputs)
+            reals = [grid.to_real(self.emit, x, folds=False) if x.type.dtype == grid.dtype else x for x in stored]
+            (result,) = spell(self._spelling(operator, [TensorType(F32)]), kind, reals, options)
+            return [grid.to_levels(self.emit, result, _ON_ONE_GRID[kind])]
         if kind in _ON_LEVELS or (kind == "embedding_lookup" and types[0].dtype.is_integer):
             return spell(self._spelling(operator, types), kind, list(map(self.stored, operator.inputs)), options)
-        if kind == "quantize":
-            source, grid = self._grid(operator.inputs[0]), self._grid(operator.outputs[0])
-            if source and grid and source.dtype.bits <= 16 and source.scales.size == grid.scales.size == 1:
-                return [grid.moved_from(source, self.emit, self.stored(operator.inputs[0]))]
+        if kind == "quantize" and grid and grid.uniform and (source := self._grid(operator.inputs[0])):
+            reals = source.to_real(self.emit, self.stored(operator.inputs[0]))
+            if not source.uniform or source.scales == grid.scales:
+                return [grid.to_levels(self.emit, reals, "even" if source.uniform else "away")]
+            return [grid.to_levels(self.emit, reals, "fixed_point", step=float(source.scales))]
         if kind in ("average_pool_2d", "resize_bilinear") and types[0].dtype.is_integer:
             tf, (x, *others) = Spelling(self.emit, [TensorType(F32)]), map(self.stored, operator.inputs)
-            activation = options.pop("fused_activation_function", "NONE")
             (mean,) = spell(tf, kind, [tf("Cast", x), *others], options)
-            # A mean is often halfway between two levels, and float32 may put it just short of that.
-            levels = round_away(tf, tf("Mul", mean, 1 + 2.0**-22))
-            if activation != "NONE" and (grid := self._grid(operator.outputs[0])):
-                clamped = activated(tf, grid.to_real(self.emit, levels), activation)
-                return [grid.to_levels(self.emit, clamped, round_away)]
-            return [tf("Cast", levels, to=types[0].dtype)]
+            return [
+                Grid(types[0].dtype, np.ones((), np.float32), np.zeros((), np.float32)).to_levels(
+                    self.emit, mean, "mean"
+                )
+            ]
         return None
 
     def _combination(self, index: int) -> str:

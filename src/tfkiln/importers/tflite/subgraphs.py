@@ -87,14 +87,15 @@ class _SubgraphReader:
             self.emit.op("AssignVariableOp", [handle, self.values[at]])
         self.emit.op("func.return", map(self._stored, outputs))
         for op in self.emit.block:
-            if op.name == "tf.GatherV2" and not op.result.users:
+            if op.name in ("tf.GatherV2", "tf.GatherNd") and not op.result.users:
                 _keep_for_its_failure(op)
         return Function(name, Region(self.emit.block))
 
     def _input_type(self, at: int) -> TensorType:
         """Files from before ranks were recorded store a scalar as later ones store an unknown rank."""
         type = tensors.type_of(self.tensors[at])
-        records_ranks = self.model.model["description"] == "tfkiln" or any(t["has_rank"] for t in self.tensors)
+        is_ours = (self.model.model["description"] or "").startswith("tfkiln")
+        records_ranks = is_ours or any(t["has_rank"] for t in self.tensors)
         is_unranked = records_ranks and not type.dims and not self.tensors[at]["has_rank"]
         return TensorType(type.dtype) if is_unranked else type
 
@@ -153,19 +154,22 @@ class _SubgraphReader:
                 name = "/".join(filter(None, (options["container"], options["shared_name"])))
                 return [emit.value("VarHandleOp", [], TensorType(RESOURCE, ()), shared_name=name)]
             case "read_variable":
-                self._declare(read[0], types[0])
+                self._declare(read[0], types[0], tensors.type_of(self.tensors[operator.outputs[0]]))
                 return [emit.value("ReadVariableOp", [self._stored(read[0])], types[0])]
             case "assign_variable":
                 self._declare(read[0], self._stored(read[1]).type)
                 return emit.op("AssignVariableOp", map(self._stored, read)).results
         return None
 
-    def _declare(self, handle: int, held: TensorType) -> None:
-        """A file gives a variable no type. A constant that is assigned to it shows its rank."""
+    def _declare(self, handle: int, held: TensorType, read_as: TensorType | None = None) -> None:
+        """A file gives a variable no type. A constant that is assigned to it shows its rank, and a tensor that it is
+        read into shows its shape, since LiteRT resizes that only if it is stored as a scalar."""
         if maker := self._stored(handle).producer("tf.VarHandleOp"):
             name, variables = maker.attrs["shared_name"], self.model.module.variables
             maker.attrs |= {"dtype": held.dtype, "shape": PartialShape(None)}
-            if name not in variables or (held.dims is not None and variables[name].type.dims is None):
+            if read_as and read_as.dims and read_as.is_static:
+                variables[name] = Variable(name, read_as)
+            elif name not in variables or (held.dims is not None and variables[name].type.dims is None):
                 variables[name] = Variable(name, TensorType(held.dtype, held.dims and (OPEN,) * len(held.dims)))
 
 

@@ -1,47 +1,68 @@
-"""Inputs and outputs in int8, for devices whose sensors and callers have no floats."""
+"""Inputs and outputs as integers, for devices whose sensors and callers have no floats."""
 
 from collections.abc import Mapping
 
-from tfkiln.core import Builder
-from tfkiln.core.quantized import Grid, dequantize, quantize
-from tfkiln.ir import Function, Signature, TensorType, Value
-from tfkiln.ir.dtypes import F32, I8
+from tfkiln.core import Builder, Tensor
+from tfkiln.core.quantized import Grid, dequantize, grid_of, quantize, rounded
+from tfkiln.ir import DType, Function, Signature, TensorType, Value
+from tfkiln.ir.dtypes import F32, I8, U8
 from tfkiln.passes.quantize.ranges import Range
 
+_MOVES = ("core.reshape", "core.transpose", "core.slice", "core.concat")
 
-def take_int8_at_the_ends(function: Function, signature: Signature, ranges: Mapping[Value, Range]) -> list[str]:
-    """Make the inputs and outputs int8. Gives the names of those that stay float32 because they have no range."""
+
+def take_levels_at_the_ends(
+    function: Function, signature: Signature, ranges: Mapping[Value, Range], dtype: DType
+) -> list[str]:
+    """Make the float inputs and outputs `dtype`. Gives the names of those that stay float32, having no range."""
+
+    def grid_for(value: Value, inner: Grid | None) -> Grid | None:
+        if inner and inner.dtype.bits == dtype.bits:
+            return inner.recast(dtype)
+        return ranges.get(value, Range()).grid(dtype) or (inner.recast(dtype) if inner else None)
+
     results, stuck = list(function.results), []
     for index, (name, result) in enumerate(zip(signature.outputs, results, strict=False)):
-        if source := result.producer("core.dequantise"):
-            results[index] = source.operands[0]
-        elif grid := ranges.get(result, Range()).grid:
+        if grid := grid_for(result, grid_of(result)):
             b = Builder(function, before=function.body.terminator)
-            results[index] = quantize(b.wrap(result), grid).value
+            results[index] = quantize(_signed(b.wrap(result), grid), grid).value
         elif result.type.dtype == F32:
             stuck.append(name)
     function.body.terminator.set_operands(results)
     for name, argument in zip(signature.inputs, function.arguments, strict=False):
-        grids = [Grid.of(user) for user in argument.users if user.name == "core.quantise"]
-        if grid := grids[0] if grids else ranges.get(argument, Range()).grid:
-            _take_int8(function, argument, grid)
+        inner = next((Grid.of(user) for user in argument.users if user.name == "core.quantise"), None)
+        if grid := grid_for(argument, inner):
+            users, b = list(argument.users), Builder(function, before=function.body.first)
+            argument.type = TensorType(dtype, argument.type.dims)
+            reals = _signed(dequantize(b.wrap(argument), grid), grid).value
+            for user in users:
+                user.replace_operand(argument, reals)
         elif argument.type.dtype == F32:
             stuck.append(name)
     return stuck
 
 
-def _take_int8(function: Function, argument: Value, grid: Grid) -> None:
-    users, b = list(argument.users), Builder(function, before=function.body.first)
-    argument.type = TensorType(I8, argument.type.dims)
-    reals = dequantize(b.wrap(argument), grid).value
-    for user in users:
-        if user.name == "core.quantise" and Grid.of(user) == grid:
-            user.replace([argument])
-        else:
-            user.replace_operand(argument, reals)
+def _signed(x: Tensor, grid: Grid) -> Tensor:
+    """Kernels convert uint8 only to and from int8."""
+    return rounded(x, grid.recast(I8)) if grid.dtype == U8 else x
 
 
 def grid_at_an_end(value: Value) -> Grid | None:
-    """What the levels of a function's argument or result stand for, if it was made int8."""
-    op = value.producer("core.quantise") or next((user for user in value.users if user.name == "core.dequantise"), None)
-    return Grid.of(op) if op else None
+    """What the levels of a function's argument or result stand for, if it has levels."""
+    for way in (_moved_from, _moved_to):
+        at: Value | None = value
+        while at is not None and at.type.dtype == value.type.dtype:
+            readers = (user for user in at.users if user.name == "core.dequantise")
+            if op := at.producer("core.quantise") or next(readers, None):
+                return Grid.of(op)
+            at = way(at)
+    return None
+
+
+def _moved_from(value: Value) -> Value | None:
+    op = value.producer(*_MOVES)
+    return op.operands[0] if op else None
+
+
+def _moved_to(value: Value) -> Value | None:
+    return next((user.result for user in value.users if user.name in _MOVES), None)

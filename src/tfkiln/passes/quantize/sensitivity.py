@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tfkiln.core import Builder
-from tfkiln.core.quantized import Grid, NarrowWeights, dequantize, quantize
+from tfkiln.core.quantized import Grid, NarrowWeights, rounded
 from tfkiln.ir import Function, Value
 from tfkiln.ir.cloning import Cloner
 from tfkiln.passes.quantize.units import LAYERS
@@ -36,7 +36,7 @@ def _rounded(function: Function, roundings: Roundings) -> Function:
     for original, form in roundings.items():
         value = cloner[original]
         users, b = list(value.users), Builder(copy, before=value.op.next if value.op else value.block.first)
-        rounded = dequantize(quantize(b.wrap(value), form), form) if isinstance(form, Grid) else form.emit(b)
+        coarse = rounded(b.wrap(value), form) if isinstance(form, Grid) else form.emit(b)
         for user in users:
-            user.replace_operand(value, rounded.value)
+            user.replace_operand(value, coarse.value)
     return copy

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfkiln.core import Builder, Tensor, clamp
-from tfkiln.core.quantized import Grid, dequantize, quantize
+from tfkiln.core.quantized import Grid, rounded
 from tfkiln.ir import Function, Op
 from tfkiln.passes.optimise import OPTIMISATIONS
 from tfkiln.rewrite.rules import Rules
@@ -40,4 +40,4 @@ def round_to_trained_levels(b: Builder, op: Op) -> Tensor | None:
     grid = Grid(scales.item(), int(zero.item()) - 128)
     if (first, last) != (0, 255):
         x = clamp(x, *(level.item() * grid.scale for level in levels))
-    return dequantize(quantize(x, grid), grid)
+    return rounded(x, grid)

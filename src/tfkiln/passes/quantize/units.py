@@ -4,45 +4,82 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tfkiln.core import definition_of
 from tfkiln.core.quantized import Grid, NarrowWeights
-from tfkiln.ir import Array, Function, Op, Value
-from tfkiln.passes.legalise import legalise
+from tfkiln.ir import Array, DType, Op, Value
+from tfkiln.ir.dtypes import F32, I16
+from tfkiln.passes.quantize.weights import channel_axis
 
 INTEGER_ONLY = "tfkiln.integer_only"
 """Marks a function that a back end must refuse rather than compute in float."""
 
 LAYERS = ("core.matmul", "core.conv", "core.conv_transpose")
-FIXED_GRIDS = {
+_FIXED_GRIDS = {
     "logistic": Grid(1 / 256, -128),
     "softmax": Grid(1 / 256, -128),
     "log_softmax": Grid(1 / 16, 127),
     "tanh": Grid(1 / 128, 0),
 }
-_MOVES = ("reshape", "transpose", "slice", "gather", "max_pool", "avg_pool", "resize")
-_RESCALES = ("add", "sub", "mul", "mean", "concat", "gelu", "leaky_relu", "elu", "matmul")
-"""Their result has a grid of its own. That of a `concat` is also that of its operands."""
+_FRACTIONS = Grid(2.0**-15, 0, I16)
+
+_FIRST, _ALL = slice(1), slice(None)
+_MOVED = {
+    **dict.fromkeys(("reshape", "transpose", "slice", "gather", "reverse", "broadcast", "dynamic_slice"), _FIRST),
+    **dict.fromkeys(("pad", "clamp", "reduce", "max_pool", "avg_pool", "resize"), _FIRST),
+    **dict.fromkeys(("concat", "max", "min"), _ALL),
+    "select": slice(1, None),
+    "dynamic_update_slice": slice(2),
+}
+"""The ops whose result shares one grid with these of their operands."""
+
+_RESCALES = ("add", "sub", "mul", "mean", "matmul", "leaky_relu", "rsqrt", "abs", "exp", *_FIXED_GRIDS)
+"""Their result has a grid of its own."""
+
+_ONLY_IN_BYTES = ("log_softmax", "gelu", "elu", "hard_swish", "prelu")
 
 
-def split_into_units(function: Function) -> None:
-    """Expand the activations that have no integer kernel into ops that have one. This comes before calibration."""
-    legalise(function, lambda op: op.kind not in ("prelu", "swish", "hard_swish"))
+def fixed_grid(kind: str, dtype: DType) -> Grid | None:
+    """The grid that an integer kernel for this op gives its result, whatever that holds."""
+    if kind not in _FIXED_GRIDS:
+        return None
+    return _FRACTIONS if dtype == I16 else _FIXED_GRIDS[kind].recast(dtype)
 
 
 def keeps_grid(op: Op) -> bool:
-    """Whether the result is on the grid of the first operand, which alone is int8."""
+    """Whether the result is on the same grid as the `integer_operands`."""
     if op.kind == "pad":
         padding = op.operands[1].constant
         return padding is not None and padding.ndim == 0 and bool(padding == 0)
-    return op.kind in (*_MOVES, "clamp") or (op.kind == "reduce" and op.attrs["kind"] in ("max", "min"))
+    return op.attrs["kind"] in ("max", "min") if op.kind == "reduce" else op.kind in _MOVED
 
 
-def int8_operands(op: Op) -> tuple[Value, ...]:
-    """What an integer kernel for an op between layers would read. Empty if there is no such kernel."""
-    if keeps_grid(op):
-        return op.operands[:1]
+def is_function_of_one_value(op: Op) -> bool:
+    """Whether each element of the result depends only on that of one operand, so that a table can stand for the op."""
+    definition, varying = definition_of(op), {value for value in op.operands if value.constant is None}
+    scalars = all(value.constant is None or value.constant.size == 1 for value in op.operands)
+    is_elementwise = definition is not None and definition.elementwise
+    return is_elementwise and scalars and [value.type.dims for value in varying] == [op.result.type.dims]
+
+
+def has_kernel(op: Op) -> bool:
+    """Whether an op between layers has an integer kernel of its own, rather than only a table."""
     if op.kind == "reduce" and op.attrs["kind"] == "sum":  # Over an open size, it would outgrow any range.
-        return op.operands if all(isinstance(op.operands[0].type.shape[at], int) for at in op.attrs["axes"]) else ()
-    return op.operands if op.kind in (*FIXED_GRIDS, *_RESCALES) else ()
+        return all(isinstance(op.operands[0].type.shape[at], int) for at in op.attrs["axes"])
+    return keeps_grid(op) or op.kind in (*_RESCALES, *_ONLY_IN_BYTES)
+
+
+def takes_int16(op: Op) -> bool:
+    return has_kernel(op) and op.kind not in _ONLY_IN_BYTES
+
+
+def integer_operands(op: Op) -> tuple[Value, ...]:
+    """What the integer form of an op between layers would read. Empty if there is no such form."""
+    if keeps_grid(op):
+        return op.operands[_MOVED[op.kind]]
+    if has_kernel(op):
+        return op.operands
+    varying = tuple(value for value in op.operands if value.constant is None)
+    return varying if is_function_of_one_value(op) and varying[0].type.dtype == F32 else ()
 
 
 def bias_of(layer: Op) -> tuple[Array, Value] | None:
@@ -59,7 +96,8 @@ def bias_of(layer: Op) -> tuple[Array, Value] | None:
 
 @dataclass(frozen=True)
 class IntegerUnit:
-    """`op` on int8 `operands`, plus `bias`, is `result`. `output` is the `quantise` that alone uses that, if one does.
+    """`op` on the levels of `operands`, plus `bias`, is `result`. `output` is the `quantise` that alone uses that, if
+    one does, and `clamp` is what may lie between them.
 
     A layer has one operand, and `weights` with a scale for each output channel.
     """
@@ -70,13 +108,19 @@ class IntegerUnit:
     weights: NarrowWeights | None
     bias: Array | None
     result: Value
+    clamp: Op | None
     output: Op | None
+
+    @property
+    def ops(self) -> list[Op]:
+        return list(dict.fromkeys(op for op in (self.op, self.result.op, self.clamp, self.output) if op))
 
     @property
     def product_scales(self) -> Array:
         """For each channel of a layer, what one unit of its int32 sum stands for."""
         assert self.weights is not None and self.weights.scales is not None
-        return self.weights.scales.reshape(-1) * np.float32(self.grids[0].scale)
+        scales = np.resize(self.weights.scales, np.array(self.op.result.type.shape[-1:]))
+        return scales * np.float32(self.grids[0].scale)
 
     def zero_point_sums(self) -> Array:
         """What the input's zero point adds to each channel of `q @ weights.values`, where padding holds it too."""
@@ -85,16 +129,31 @@ class IntegerUnit:
         return np.asarray(values.reshape(-1, values.shape[-1]).sum(axis=0, dtype=np.int32) * self.grids[0].zero_point)
 
 
+def is_per_channel(layer: Op, weights: NarrowWeights) -> bool:
+    """Whether they are integers with one scale, or with one for each of the layer's output channels."""
+    axis, scales = channel_axis(layer, layer.operands[1]), weights.scales
+    if scales is None or axis is None or weights.values.shape[axis] != layer.result.type.shape[-1]:
+        return False
+    return scales.size == 1 or scales.size == scales.shape[axis] == weights.values.shape[axis]
+
+
 def integer_unit(op: Op) -> IntegerUnit | None:
-    """The unit that `op` begins, if all that it reads is int8. The value that a `pad` pads with is 0."""
-    weights = NarrowWeights.of(op.operands[1]) if op.name in LAYERS else None
-    if weights and (weights.scales is None or weights.scales.size != op.result.type.shape[-1]):
+    """The unit that `op` begins, if all that it reads is on a grid. The value that a `pad` pads with is 0."""
+    if not op.name.startswith("core.") or len(op.results) != 1 or op.result.type.dtype != F32:
         return None
-    read = op.operands[:1] if weights else int8_operands(op)
+    weights = NarrowWeights.of(op.operands[1]) if op.name in LAYERS else None
+    if weights and not is_per_channel(op, weights):
+        return None
+    read = op.operands[:1] if weights else integer_operands(op)
     sources = [source for operand in read if (source := operand.producer("core.dequantise"))]
     if not read or len(sources) < len(read):
         return None
     bias, result = (bias_of(op) if weights else None) or (None, op.result)
-    output = result.sole_user if result.sole_user and result.sole_user.name == "core.quantise" else None
+    clamp = _sole_user(result, "core.clamp")
+    output = _sole_user(clamp.result if clamp else result, "core.quantise")
     operands, grids = tuple(source.operands[0] for source in sources), tuple(map(Grid.of, sources))
-    return IntegerUnit(op, operands, grids, weights, bias, result, output)
+    return IntegerUnit(op, operands, grids, weights, bias, result, clamp if output else None, output)
+
+
+def _sole_user(value: Value, name: str) -> Op | None:
+    return value.sole_user if value.sole_user and value.sole_user.name == name else None

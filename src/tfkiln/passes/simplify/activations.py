@@ -81,7 +81,7 @@ def recognise_elu(b: Builder, op: Op, x: Tensor) -> Tensor | None:
     return core.elu(x) if _is_float_like(x, op) else None
 
 
-@rules.match(_by_sign(x * slope), exclusive=True)
+@rules.match(_by_sign(x * var("slope")), exclusive=True)
 def recognise_prelu(b: Builder, op: Op, x: Tensor, slope: Tensor) -> Tensor | None:
     """select(x < 0, x * slope, x) -> prelu(x, slope)"""
     return core.prelu(x, slope) if _is_float32_like(x, op) else None

@@ -3,7 +3,8 @@
 A value that is updated in place stays in its buffer. One that goes round a loop, or out of a branch, from another
 buffer than it is expected in gets there by an exchange of the two slots' memory, and never by a copy.
 
-Slots waste room where sizes differ, so under a memory budget the buffers of fixed size are packed into one slot.
+Slots waste room where sizes differ, so under a memory budget or on a microcontroller, the buffers of fixed size are
+packed into one slot.
 """
 
 from collections import defaultdict
@@ -36,7 +37,7 @@ class Buffer:
 class MemoryPlan:
     """`exchanges` has, for a region's terminator, the pairs of buffers to exchange in turn."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, is_packed: bool = False) -> None:
         everything = list(function.walk())
         self._order = {op: position for position, op in enumerate(everything)}
         self.buffers: dict[Value, Buffer] = {}
@@ -46,7 +47,8 @@ class MemoryPlan:
         for op in everything:
             self._keep_alive(op)
         buffers = list(dict.fromkeys(self.buffers.values()))
-        self.packed_bytes = _pack(list(filter(_can_be_packed, buffers))) if function.attrs.get(BUDGETED) else 0
+        is_packed = is_packed or BUDGETED in function.attrs
+        self.packed_bytes = _pack(list(filter(_can_be_packed, buffers))) if is_packed else 0
         self.slot_count = _share_slots(buffers)
         for index, result in reversed(list(enumerate(function.results))):
             buffer = self.buffers.get(vocabulary.views_down(result)[-1])

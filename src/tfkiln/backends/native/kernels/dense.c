@@ -5,8 +5,23 @@
 typedef struct {
     const kiln_layer *layer;
     kiln_grid grid; /* Of each group. */
-    kiln_dense_step *step;
 } dense_job;
+
+static void multiply_rows(const kiln_layer *layer, ptrdiff_t group, kiln_range rows, kiln_block_product *product,
+                          float *scratch) {
+    product->room = scratch;
+    if (!layer->window) {
+        const float *x = kiln_element(layer->x, rows.begin, group * layer->x_group);
+        product->a = (kiln_left){.values = x, .row = layer->x.row, .step = layer->x_step};
+    } else if (product->rows <= KILN_STREAMED_ROWS) {
+        kiln_copy_patches(layer, group, rows, scratch);
+        product->a = kiln_plain_rows(scratch, layer->weights.depth);
+        product->room += kiln_round_up(product->rows * layer->weights.depth, KILN_PANEL);
+    } else {
+        product->a = kiln_find_patches(layer, group, rows, &product->room);
+    }
+    layer->multiply(product);
+}
 
 static void multiply_share(const dense_job *job, ptrdiff_t group, kiln_range rows, kiln_range panels, float *scratch) {
     const kiln_layer *layer = job->layer;
@@ -28,7 +43,7 @@ static void multiply_share(const dense_job *job, ptrdiff_t group, kiln_range row
         .first_column = column,
         .upcoming = panels.end < panel_count ? NULL : weights.panels,
     };
-    job->step(layer, group, rows, &product, scratch);
+    multiply_rows(layer, group, rows, &product, scratch);
 }
 
 static void do_dense_block(const kiln_thread *thread, const void *untyped, ptrdiff_t index) {
@@ -63,8 +78,7 @@ static kiln_grid plan_grid(const kiln_layer *layer, int threads) {
     return (kiln_grid){row_parts, kiln_least(panels, kiln_groups_of(threads, row_parts))};
 }
 
-KILN_API void kiln_dense_with(const kiln_thread *thread, const kiln_layer *layer, kiln_dense_step *step,
-                              bool prepares) {
+KILN_API void kiln_dense(const kiln_thread *thread, const kiln_layer *layer) {
     const ptrdiff_t rows = layer->rows.end - layer->rows.begin, panels = kiln_panel_count(&layer->weights);
     if (rows == 0 || panels == 0 || layer->groups == 0) return;
     /* A row of a panel takes about a cycle to multiply, and two to fetch. */
@@ -72,41 +86,20 @@ KILN_API void kiln_dense_with(const kiln_thread *thread, const kiln_layer *layer
         (rows + 1.0) * (layer->weights.depth + (layer->map.function ? 16 : 2)) * panels * layer->groups;
     const int threads = kiln_threads_for(thread, cycles);
     if (threads == 1 && layer->groups == 1 && rows <= layer->block_rows) {
-        multiply_share(&(dense_job){.layer = layer, .step = step}, 0, layer->rows, (kiln_range){0, panels},
-                       thread->scratch);
+        multiply_share(&(dense_job){.layer = layer}, 0, layer->rows, (kiln_range){0, panels}, thread->scratch);
         return;
     }
     const bool has_many_groups = layer->groups >= 4 * threads;
     kiln_grid grid = plan_grid(layer, has_many_groups ? 1 : threads);
     const ptrdiff_t tasks = grid.row_parts * grid.column_parts * layer->groups;
     if (threads == 1 || has_many_groups) {
-        kiln_split(thread, do_dense_blocks, &(dense_job){layer, grid, step}, tasks, cycles / tasks);
+        kiln_split(thread, do_dense_blocks, &(dense_job){layer, grid}, tasks, cycles / tasks);
         return;
     }
     /* Where no task has rows to prepare, long ones are cut finer, so that a slow thread holds up less. */
     const ptrdiff_t least_panels = rows > KILN_STREAMED_ROWS ? 4 : 8 * KILN_MOST_STREAMS;
+    const bool prepares = layer->window || layer->multiply != kiln_multiply_block;
     const ptrdiff_t finer = prepares ? 1 : kiln_least(cycles / (4e4 * tasks), 12 * threads / tasks);
     grid.column_parts *= kiln_most(1, kiln_least(finer, panels / (least_panels * grid.column_parts)));
-    kiln_run(thread, do_dense_block, &(dense_job){layer, grid, step},
-             grid.row_parts * grid.column_parts * layer->groups);
-}
-
-static void multiply_float_block(const kiln_layer *layer, ptrdiff_t group, kiln_range rows, kiln_block_product *product,
-                                 float *scratch) {
-    product->room = scratch;
-    if (!layer->window) {
-        const float *x = kiln_element(layer->x, rows.begin, group * layer->x_group);
-        product->a = (kiln_left){.values = x, .row = layer->x.row, .step = layer->x_step};
-    } else if (product->rows <= KILN_STREAMED_ROWS) {
-        kiln_copy_patches(layer, group, rows, scratch);
-        product->a = kiln_plain_rows(scratch, layer->weights.depth);
-        product->room += kiln_round_up(product->rows * layer->weights.depth, KILN_PANEL);
-    } else {
-        product->a = kiln_find_patches(layer, group, rows, &product->room);
-    }
-    layer->multiply(product);
-}
-
-KILN_API void kiln_dense(const kiln_thread *thread, const kiln_layer *layer) {
-    kiln_dense_with(thread, layer, multiply_float_block, layer->window || layer->multiply != kiln_multiply_block);
+    kiln_run(thread, do_dense_block, &(dense_job){layer, grid}, grid.row_parts * grid.column_parts * layer->groups);
 }

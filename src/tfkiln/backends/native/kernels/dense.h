@@ -10,13 +10,6 @@
  * Scratch: what `multiply` needs, and with a window, what kiln_find_patches does for `block_rows` rows. */
 KILN_API void kiln_dense(const kiln_thread *thread, const kiln_layer *layer);
 
-/* Completes and computes a product in some rows of a layer. All but its `a` and `room` are given. */
-typedef void kiln_dense_step(const kiln_layer *layer, ptrdiff_t group, kiln_range rows, kiln_block_product *product,
-                             float *scratch);
-
-/* kiln_dense with other arithmetic. `prepares` says that each step works on its rows before it multiplies them. */
-KILN_API void kiln_dense_with(const kiln_thread *thread, const kiln_layer *layer, kiln_dense_step *step, bool prepares);
-
 /* One of `parts` consecutive shares of a range, cut at multiples of `unit` from its start. */
 KILN_INLINE kiln_range kiln_share_of(kiln_range whole, ptrdiff_t parts, ptrdiff_t part, ptrdiff_t unit) {
     if (parts == 1) return whole;

@@ -1,234 +1,391 @@
-/* Four bytes that are neighbours in depth take the place of one float, so the tiles are walked as those of floats are.
+/* A block of rows is gathered into scratch, and then multiplied by one strip of columns after another.
+ *
+ * Where the processor multiplies bytes, a step takes four terms of each sum. Elsewhere, and for weights with a zero
+ * point, rows and strips are widened to 16 bits and a step takes two. x86 could add products of bytes in 16 bits
+ * instead, but that saturates.
  */
-#include "integer.h"
+#include "integer_lanes.h"
 
-#include "patches.h"
-#include "tiles.h"
-
-/* x86 multiplies unsigned bytes by signed ones, and Arm signed by signed. */
-#if KILN_NEON
-enum { INPUT_OFFSET = 0 };
+enum {
+    INTEGER_PANEL = 16,
+    STRIP_VECTORS = 2,
+    STRIP_COLUMNS = STRIP_VECTORS * KILN_SUM_LANES,
+    COPIED_AT_ONCE = KILN_SUM_LANES == 1 ? 1 : 16,
+#if KILN_SUM_LANES == 1
+    TALLEST_TILE = 2,
+#elif KILN_AVX512 || KILN_NEON
+    TALLEST_TILE = 12,
 #else
-enum { INPUT_OFFSET = 128 };
+    TALLEST_TILE = 6,
 #endif
-
-/* Adds to each lane the four products of its bytes. */
-KILN_INLINE vint add_byte_products(vint sum, vint inputs, vint weights) {
-#if KILN_AVX512 && defined(__AVX512VNNI__)
-    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
-    return sum;
-#elif KILN_AVX512 || (KILN_AVX && defined(__AVX2__))
-    /* Written out for the reason that vaccumulate is, and because there is no register left for the ones. */
-    static const union {
-        int16_t halves[2 * KILN_LANES];
-        vint whole;
-    } ones = {{[0 ... 2 * KILN_LANES - 1] = 1}};
-    vint products;
-    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-                     : "+v"(sum), "=&v"(products)
-                     : "v"(inputs), "v"(weights), "m"(ones.whole));
-    return sum;
-#elif KILN_NEON && defined(__ARM_FEATURE_DOTPROD)
-    return vdotq_s32(sum, (int8x16_t)inputs, (int8x16_t)weights);
-#elif KILN_NEON
-    const int8x16_t a = (int8x16_t)inputs, b = (int8x16_t)weights;
-    return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#if KILN_MULTIPLIES_BYTES && KILN_NEON
+    BYTE_SIGN = 0x80, /* What turns an unsigned level into the byte that the instruction takes. */
 #else
-    typedef int16_t vshort __attribute__((vector_size(sizeof(vint))));
-    typedef uint16_t vushort __attribute__((vector_size(sizeof(vint))));
-    const vshort even = ((vshort)inputs & 0xff) * ((vshort)((vushort)weights << 8) >> 8);
-    const vint pairs = (vint)(even + (vshort)((vushort)inputs >> 8) * ((vshort)weights >> 8));
-    return sum + (pairs >> 16) + ((vint)((vbits)pairs << 16) >> 16);
+    BYTE_SIGN = 0,
+#endif
+};
+
+typedef struct {
+    const kiln_integer_layer *layer;
+    bool is_wide;
+    ptrdiff_t quads, row_bytes; /* Of a row in scratch. */
+    ptrdiff_t row_parts, column_parts;
+    const uint8_t *x_end;
+} integer_job;
+
+KILN_TILE_INLINE bool takes_halves(const integer_job *job) {
+#if KILN_MULTIPLIES_BYTES
+    return job->is_wide;
+#else
+    return (void)job, true;
 #endif
 }
 
-/* Adds to each lane the two products of its halves. */
-KILN_INLINE vint add_pair_products(vint sum, vint inputs, vint weights) {
-#if KILN_AVX512 && defined(__AVX512VNNI__)
-    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
-    return sum;
-#elif KILN_AVX512 || (KILN_AVX && defined(__AVX2__))
-    vint products;
-    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                     : "+v"(sum), "=&v"(products)
-                     : "v"(inputs), "v"(weights));
-    return sum;
+/* Gathering rows. Each copy may write up to COPIED_AT_ONCE - 1 levels too many, so they go in order along a row. */
+
+typedef uint8_t some_bytes __attribute__((vector_size(COPIED_AT_ONCE)));
+typedef uint16_t some_halves __attribute__((vector_size(2 * COPIED_AT_ONCE)));
+
+KILN_TILE_INLINE void put_levels(const bool wide, char *to, some_bytes levels) {
+    if (wide) {
+        some_halves halves;
+#if KILN_WIDE_X86
+        __asm__("vpmovzxbw %1, %0" : "=x"(halves) : "x"(levels));
 #else
-    const vint low = ((vint)((vbits)inputs << 16) >> 16) * ((vint)((vbits)weights << 16) >> 16);
-    return sum + low + (inputs >> 16) * (weights >> 16);
+        halves = __builtin_convertvector(levels, some_halves);
 #endif
+        memcpy(to, &halves, sizeof halves);
+    } else {
+        levels ^= (uint8_t)BYTE_SIGN;
+        memcpy(to, &levels, sizeof levels);
+    }
 }
 
-KILN_INLINE void take_integer_steps(const bool pairs, const int steps, const int height, const int width,
-                                    vint sums[][KILN_TILE_VECTORS], const float *a[], const float *b,
-                                    ptrdiff_t b_panel) {
-    KILN_UNROLL
-    for (int k = 0; k < steps; k++) {
-        KILN_UNROLL
-        for (int i = 0; i < height; i++) {
-            int32_t quad;
-            memcpy(&quad, a[i] + k, sizeof quad);
-            KILN_UNROLL
-            for (int j = 0; j < width; j++) {
-                const vint inputs = quad + (vint){0};
-                const vint weights = (vint)vload(b + k * KILN_PANEL + kiln_vector_in_panels(j, b_panel));
-                sums[i][j] = pairs ? add_pair_products(sums[i][j], inputs, weights)
-                                   : add_byte_products(sums[i][j], inputs, weights);
+/* `times` runs of `count` levels, each into a row of its own. */
+KILN_TILE_INLINE void copy_runs_as(const bool wide, const integer_job *job, char *to, const uint8_t *from,
+                                   ptrdiff_t count, ptrdiff_t times, ptrdiff_t step) {
+    const uint8_t flip = job->layer->x_flip, *end = job->x_end;
+    const ptrdiff_t row_bytes = job->row_bytes;
+    const bool reaches_end = end - from < (times - 1) * step + count + COPIED_AT_ONCE - 1;
+    some_bytes levels = {0};
+    if (!reaches_end && count <= COPIED_AT_ONCE) { /* As in a first layer. */
+        for (ptrdiff_t run = 0; run < times; run++) {
+            memcpy(&levels, from + run * step, sizeof levels);
+            put_levels(wide, to + run * row_bytes, levels ^ flip);
+        }
+        return;
+    }
+    for (ptrdiff_t run = 0; run < times; run++) {
+        const uint8_t *source = from + run * step;
+        const ptrdiff_t whole = kiln_least(count, end - source - (COPIED_AT_ONCE - 1));
+        ptrdiff_t at = 0;
+        for (; at < whole; at += COPIED_AT_ONCE) {
+            memcpy(&levels, source + at, sizeof levels);
+            put_levels(wide, to + run * row_bytes + (at << wide), levels ^ flip);
+        }
+        if (COPIED_AT_ONCE > 1 && at < count) {
+            some_bytes last = {0};
+            memcpy(&last, source + at, count - at);
+            put_levels(wide, to + run * row_bytes + (at << wide), last ^ flip);
+        }
+    }
+}
+
+static void copy_runs(const integer_job *job, char *to, const uint8_t *from, ptrdiff_t count, ptrdiff_t times,
+                      ptrdiff_t step) {
+    if (takes_halves(job))
+        copy_runs_as(true, job, to, from, count, times, step);
+    else
+        copy_runs_as(false, job, to, from, count, times, step);
+}
+
+static void pad_runs(const integer_job *job, char *to, ptrdiff_t count, ptrdiff_t times) {
+    const bool wide = takes_halves(job);
+    for (ptrdiff_t run = 0; run < times; run++)
+        for (ptrdiff_t at = 0; at < count; at += COPIED_AT_ONCE)
+            put_levels(wide, to + run * job->row_bytes + (at << wide), job->layer->x_zero + (some_bytes){0});
+}
+
+/* What `taps` taps from `tap` on see of one input line, for the outputs in `pixels`. `to` is the row of the first. */
+static void copy_taps(const integer_job *job, char *to, const uint8_t *line, ptrdiff_t channels, kiln_range pixels,
+                      ptrdiff_t tap, ptrdiff_t taps) {
+    const kiln_window *w = job->layer->window;
+    if (pixels.begin >= pixels.end) return;
+    const uint8_t *from = line + kiln_tap_position(&w->width, pixels.begin, tap) * w->channels;
+    copy_runs(job, to, from, taps * channels, pixels.end - pixels.begin, w->width.stride * w->channels);
+}
+
+/* One line of the window, for some outputs of one line. Where its taps are all inside and adjacent, they are one run.
+ */
+static void gather_window_line(const integer_job *job, char *to, const uint8_t *line, ptrdiff_t channels,
+                               kiln_range pixels, kiln_range inside) {
+    const kiln_axis *axis = &job->layer->window->width;
+    const bool is_one_run = axis->dilation == 1 && job->layer->groups == 1;
+    const ptrdiff_t tap_bytes = channels << takes_halves(job);
+    inside.begin = kiln_least(kiln_most(inside.begin, pixels.begin), pixels.end);
+    inside.end = kiln_most(kiln_least(inside.end, pixels.end), inside.begin);
+    for (ptrdiff_t tap = 0; tap < (is_one_run ? 1 : axis->taps); tap++)
+        copy_taps(job, to + (inside.begin - pixels.begin) * job->row_bytes + tap * tap_bytes, line, channels, inside,
+                  tap, is_one_run ? axis->taps : 1);
+    for (ptrdiff_t x = pixels.begin; x < pixels.end; x++) {
+        if (x == inside.begin && (x = inside.end) == pixels.end) break;
+        for (ptrdiff_t tap = 0; tap < axis->taps; tap++) {
+            char *place = to + (x - pixels.begin) * job->row_bytes + tap * tap_bytes;
+            if (kiln_is_inside(axis, x, tap))
+                copy_taps(job, place, line, channels, (kiln_range){x, x + 1}, tap, 1);
+            else
+                pad_runs(job, place, channels, 1);
+        }
+    }
+}
+
+static void gather_patches(const integer_job *job, ptrdiff_t group, kiln_range rows, char *to) {
+    const kiln_window *w = job->layer->window;
+    const ptrdiff_t channels = w->channels / job->layer->groups, run = w->width.taps * channels;
+    const kiln_range inside = kiln_outputs_inside(&w->width, 0, w->width.taps - 1);
+    kiln_pixel out = kiln_output_pixel(w, rows.begin);
+    for (ptrdiff_t left = rows.end - rows.begin; left > 0; out = kiln_next_line(w, out)) {
+        const ptrdiff_t count = kiln_least(left, w->width.out - out.x);
+        char *place = to;
+        for (ptrdiff_t z = 0; z < w->depth.taps; z++) {
+            for (ptrdiff_t y = 0; y < w->height.taps; y++, place += run << takes_halves(job)) {
+                if (kiln_is_inside(&w->depth, out.z, z) && kiln_is_inside(&w->height, out.y, y)) {
+                    const uint8_t *line = job->layer->x + kiln_input_row(w, out, z, y) * w->channels + group * channels;
+                    gather_window_line(job, place, line, channels, (kiln_range){out.x, out.x + count}, inside);
+                } else {
+                    pad_runs(job, place, run, count);
+                }
             }
         }
-    }
-    kiln_advance_rows(height, a, steps);
-}
-
-/* What stands in for a product's bias: the sums' start, which takes the zero point out, and their way to floats. */
-typedef struct {
-    vint start[KILN_TILE_VECTORS];
-    vfloat scale[KILN_TILE_VECTORS], bias[KILN_TILE_VECTORS];
-} column_terms;
-
-KILN_INLINE void multiply_integer_tiles(const bool pairs, const int height, const int width,
-                                        const kiln_panel_product *p, ptrdiff_t first, ptrdiff_t end,
-                                        ptrdiff_t prefetch_step) {
-    enum { HALF_PASS = KILN_UNROLLED_STEPS / 2 };
-    const column_terms *terms = (const column_terms *)p->bias;
-    const float *b_end = p->b + p->depth * KILN_PANEL, *unrolled_end = b_end - p->depth % HALF_PASS * KILN_PANEL;
-    const ptrdiff_t part = kiln_prefetched_part(p), b_panel = p->b_panel;
-    uintptr_t upcoming = kiln_first_prefetch(p, first, prefetch_step);
-    for (ptrdiff_t row = first; row < end; row += height) {
-        const float *a[KILN_TILE_ROWS], *b = p->b;
-        kiln_prefetch_ends(height, width, p, row);
-        kiln_enter_rows(height, p, row, a);
-        vint sums[KILN_TILE_ROWS][KILN_TILE_VECTORS];
-        KILN_UNROLL
-        for (int i = 0; i < height * width; i++)
-            sums[i / width][i % width] = terms->start[i % width];
-        for (; b < unrolled_end; b += HALF_PASS * KILN_PANEL) {
-            upcoming = kiln_prefetch_pass(upcoming, part, (prefetch_step + 1) / 2);
-            take_integer_steps(pairs, HALF_PASS, height, width, sums, a, b, b_panel);
-        }
-        for (; b < b_end; b += KILN_PANEL)
-            take_integer_steps(pairs, 1, height, width, sums, a, b, b_panel);
-        kiln_tile results;
-        KILN_UNROLL
-        for (int i = 0; i < height * width; i++) {
-            const vfloat sum = __builtin_convertvector(sums[i / width][i % width], vfloat);
-            results[i / width][i % width] = vfma(sum, terms->scale[i % width], terms->bias[i % width]);
-        }
-        kiln_leave_rows(height, width, p, row, results);
+        to += count * job->row_bytes;
+        left -= count;
     }
 }
 
-#define DEFINE_TILES(height)                                                                                           \
-    KILN_DEFINE_TILE_LOOPS(byte, height, multiply_integer_tiles, false, height)                                        \
-    KILN_DEFINE_TILE_LOOPS(pair, height, multiply_integer_tiles, true, height)
-KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
-#undef DEFINE_TILES
-
-#define LIST_BYTE_TILES(height) {half_byte_tiles_##height, whole_byte_tiles_##height},
-#define LIST_PAIR_TILES(height) {half_pair_tiles_##height, whole_pair_tiles_##height},
-static kiln_tile_loops byte_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_BYTE_TILES)};
-static kiln_tile_loops pair_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_PAIR_TILES)};
-#undef LIST_BYTE_TILES
-#undef LIST_PAIR_TILES
-
-/* The rows of `a` are consecutive, and hold levels that are `offset` above their values. */
-static void multiply_integer_panels(kiln_tile_loops loops, const kiln_block_product *p, int offset) {
-    const ptrdiff_t columns = kiln_block_columns(p);
-    for (ptrdiff_t column = 0; column < columns; column += KILN_TILE_COLUMNS) {
-        kiln_panel_product product =
-            kiln_product_in_columns(p, column, kiln_least(KILN_TILE_COLUMNS, columns - column));
-        column_terms terms;
-        for (int j = 0; j < kiln_groups_of(product.columns, KILN_PANEL) * KILN_PANEL_VECTORS; j++) {
-            const float *head = product.b + kiln_vector_in_panels(j, product.b_panel);
-            terms.start[j] = (vint)vload(head + KILN_PANEL) * -offset;
-            terms.scale[j] = vload(head);
-            terms.bias[j] = product.bias ? vload(product.bias + j * KILN_LANES) : vsplat(0);
-        }
-        product.depth = p->a.row;
-        product.b += 2 * KILN_PANEL;
-        product.bias = (const float *)&terms;
-        kiln_multiply_panel_with(loops, &product);
-        kiln_map_columns(p, column, product.columns);
-    }
-}
-
-KILN_API void kiln_multiply_pairs(const kiln_block_product *p) { multiply_integer_panels(pair_tile_loops, p, 0); }
-
-/* The low byte of each lane. */
-KILN_INLINE void store_bytes(void *to, vint x) {
-#if KILN_AVX512
-    typedef int8_t bytes __attribute__((vector_size(KILN_LANES)));
-    bytes narrow;
-    __asm__("vpmovdb %1, %0" : "=x"(narrow) : "v"(x));
-    memcpy(to, &narrow, sizeof narrow);
-#elif KILN_AVX && defined(__AVX2__)
-    typedef char bytes __attribute__((vector_size(32)));
-    const vint quads = (vint)__builtin_ia32_pshufb256((bytes)x, (bytes)(0x0c080400 + (vint){0}));
-    memcpy(to, (int32_t[]){quads[0], quads[4]}, KILN_LANES);
-#else
-    typedef int8_t bytes __attribute__((vector_size(KILN_LANES)));
-    typedef int16_t shorts __attribute__((vector_size(2 * KILN_LANES)));
-    const bytes narrow = __builtin_convertvector(__builtin_convertvector(x, shorts), bytes);
-    memcpy(to, &narrow, sizeof narrow);
-#endif
-}
-
-/* Writes q ^ flip, and up to a vector's lanes past the end. */
-static void round_floats(kiln_rounding rounding, const float *x, ptrdiff_t count, int flip, char *to) {
-    const float low = -128.0f - rounding.zero_point, high = low + 255;
-    for (; count > 0; count -= KILN_LANES, x += KILN_LANES, to += KILN_LANES) {
-        /* Floats of this size have no fraction, and their low bits count in ones. */
-        const vfloat rounded = vclamp(vload_first(x, count, 0) * rounding.inverse_scale, low, high) + 0x1.8p23f;
-        store_bytes(to, (vint)((vbits)rounded + (uint32_t)rounding.zero_point) ^ flip);
-    }
-}
-
-static void do_round_lines(const kiln_thread *thread, const void *job, ptrdiff_t begin, ptrdiff_t end) {
-    (void)thread;
-    const kiln_round_layer *layer = job;
-    const ptrdiff_t first = begin * KILN_PANEL, count = (end - begin) * KILN_PANEL;
-    round_floats(layer->rounding, layer->x + first, count, layer->rounding.zero_point, (char *)layer->y + first);
-}
-
-KILN_API void kiln_round(const kiln_thread *thread, const kiln_round_layer *layer) {
-    kiln_split(thread, do_round_lines, layer, layer->count / KILN_PANEL, 6);
-}
-
-static void gather_rounded_rows(const kiln_integer_layer *layer, kiln_range rows, float *quads) {
-    kiln_copy_patches(&layer->dense, 0, rows, quads);
-    const uint32_t flip = (uint8_t)(layer->rounding.zero_point ^ INPUT_OFFSET) * 0x01010101u;
-    for (ptrdiff_t i = 0; flip && i < (rows.end - rows.begin) * (layer->dense.weights.depth / 4); i += KILN_LANES)
-        vstore(quads + i, (vfloat)((vbits)vload(quads + i) ^ flip));
-}
-
-static void round_rows(const kiln_integer_layer *layer, kiln_range rows, float *quads, ptrdiff_t quads_per_row) {
-    enum { ROWS_AT_ONCE = 7 };
-    float *room = quads + layer->dense.block_rows * quads_per_row;
-    for (ptrdiff_t first = rows.begin; first < rows.end; first += ROWS_AT_ONCE) {
-        const kiln_range some = {first, kiln_least(first + ROWS_AT_ONCE, rows.end)};
-        kiln_matrix rows_of_x = {room + KILN_PANEL, layer->dense.weights.depth};
-        if (layer->dense.window)
-            kiln_copy_patches(&layer->dense, 0, some, rows_of_x.values);
-        else
-            rows_of_x = (kiln_matrix){kiln_element(layer->dense.x, first, 0), layer->dense.x.row};
-        const float *x = rows_of_x.values;
-        for (ptrdiff_t row = some.begin; row < some.end; row++, x += rows_of_x.row, quads += quads_per_row)
-            round_floats(layer->rounding, x, layer->dense.weights.depth, INPUT_OFFSET, (char *)quads);
-    }
-}
-
-static void multiply_integer_block(const kiln_layer *dense, ptrdiff_t group, kiln_range rows, kiln_block_product *p,
-                                   float *scratch) {
-    (void)group;
-    const kiln_integer_layer *layer = (const kiln_integer_layer *)dense;
-    p->a = kiln_plain_rows(scratch, kiln_groups_of(p->weights->depth, 4));
-    if (layer->is_rounded)
-        gather_rounded_rows(layer, rows, scratch);
+static void gather_integer_rows(const integer_job *job, ptrdiff_t group, kiln_range rows, char *to) {
+    const kiln_integer_layer *layer = job->layer;
+    const ptrdiff_t count = rows.end - rows.begin, depth = layer->depth;
+    if (layer->window)
+        gather_patches(job, group, rows, to);
+    else if (job->row_bytes == depth << takes_halves(job))
+        copy_runs(job, to, layer->x + rows.begin * depth, count * depth, 1, 0);
     else
-        round_rows(layer, rows, scratch, p->a.row);
-    multiply_integer_panels(byte_tile_loops, p, layer->rounding.zero_point + INPUT_OFFSET);
+        copy_runs(job, to, layer->x + rows.begin * depth, depth, count, depth);
+}
+
+/* Multiplying. */
+
+typedef struct {
+    const char *weights[STRIP_VECTORS];
+    ptrdiff_t step[STRIP_VECTORS]; /* In bytes, from the weights of one step to those of the next. */
+    vsums starts[STRIP_VECTORS];
+    vreals scales[STRIP_VECTORS];
+    ptrdiff_t first_column, columns;
+} integer_strip;
+
+/* Columns are counted within the group. */
+static void find_strip(const integer_job *job, ptrdiff_t group, ptrdiff_t column, integer_strip *strip, vsums *room) {
+    const kiln_integer_layer *layer = job->layer;
+    const ptrdiff_t quads = job->quads;
+    strip->first_column = group * layer->columns + column;
+    strip->columns = kiln_least(STRIP_COLUMNS, layer->columns - column);
+    for (int j = 0; j * KILN_SUM_LANES < strip->columns; j++) {
+        const ptrdiff_t own = column + j * KILN_SUM_LANES, panel = own - own % INTEGER_PANEL;
+        const ptrdiff_t step = 4 * kiln_least(INTEGER_PANEL, layer->columns - panel);
+        const char *weights =
+            kiln_integer_weights(layer) + 4 * ((group * layer->columns + panel) * quads + own - panel);
+        strip->starts[j] = kiln_load_lanes(layer->parameters + 4 * (group * layer->columns + own));
+        strip->scales[j] = (vreals)kiln_load_lanes(kiln_integer_scales(layer) + 4 * (group * layer->columns + own));
+        strip->weights[j] = takes_halves(job) ? (const char *)(room + j) : weights;
+        strip->step[j] = step;
+        if (takes_halves(job)) {
+            const vhalves zero = layer->weights_zero + (vhalves){0};
+            for (ptrdiff_t k = 0; k < quads; k++, weights += step) {
+                const vsums four = kiln_load_lanes(weights);
+                room[2 * k * STRIP_VECTORS + j] = (vsums)(kiln_widen_pair(four, 0) - zero);
+                room[(2 * k + 1) * STRIP_VECTORS + j] = (vsums)(kiln_widen_pair(four, 1) - zero);
+            }
+        }
+#if KILN_MULTIPLIES_BYTES
+        else if (BYTE_SIGN != 0) { /* Each signed byte is 128 below its level. */
+            vsums lost = {0};
+            for (ptrdiff_t k = 0; k < quads; k++, weights += step)
+                lost = kiln_add_byte_products(lost, 0x80808080 + (vsums){0}, kiln_load_lanes(weights));
+            strip->starts[j] -= lost;
+        }
+#endif
+    }
+}
+
+typedef vsums tile_row[STRIP_VECTORS];
+
+KILN_TILE_INLINE void take_integer_step(const bool wide, const int height, const int width, tile_row sums[],
+                                        const char *a, ptrdiff_t row_bytes, const char *const b[]) {
+    tile_row weights;
+    KILN_TILE_UNROLL
+    for (int j = 0; j < width; j++) {
+        weights[j] = wide ? ((const vsums *)b[0])[j] : kiln_load_lanes(b[j]);
+#if KILN_WIDE_X86
+        __asm__("" : "+v"(weights[j])); /* Or else it is loaded again for each row. */
+#endif
+    }
+    KILN_TILE_UNROLL
+    for (int i = 0; i < height; i++) {
+        uint32_t terms;
+        memcpy(&terms, __builtin_assume_aligned(a + i * row_bytes, 4), sizeof terms);
+        const vsums inputs = terms + (vsums){0};
+        KILN_TILE_UNROLL
+        for (int j = 0; j < width; j++)
+#if KILN_MULTIPLIES_BYTES
+            sums[i][j] = wide ? kiln_add_pair_products(sums[i][j], inputs, weights[j])
+                              : kiln_add_byte_products(sums[i][j], inputs, weights[j]);
+#else
+            sums[i][j] = kiln_add_pair_products(sums[i][j], inputs, weights[j]);
+#endif
+    }
+}
+
+/* As many whole tiles as fit in `rows` rows. Gives the number of rows that they cover. */
+KILN_TILE_INLINE ptrdiff_t multiply_integer_tiles(const bool wide, const int height, const int width,
+                                                  const integer_job *job, const integer_strip *strip, const char *a,
+                                                  ptrdiff_t rows, tile_row results[]) {
+    const ptrdiff_t row_bytes = job->row_bytes, bytes = job->quads * (wide ? 8 : 4);
+    ptrdiff_t row = 0;
+    for (; row + height <= rows; row += height, a += height * row_bytes) {
+        tile_row sums[TALLEST_TILE];
+        const char *b[STRIP_VECTORS] = {strip->weights[0], strip->weights[width - 1]};
+        KILN_TILE_UNROLL
+        for (int i = 0; i < height * width; i++)
+            sums[i / width][i % width] = strip->starts[i % width];
+        for (const char *terms = a, *end = a + bytes; terms < end; terms += wide ? 8 : 4) {
+            take_integer_step(wide, height, width, sums, terms, row_bytes, b);
+            if (wide)
+                take_integer_step(wide, height, width, sums, terms + 4, row_bytes,
+                                  &(const char *){b[0] + sizeof(tile_row)});
+            b[0] += wide ? 2 * sizeof(tile_row) : (size_t)strip->step[0];
+            b[1] += wide ? 0 : strip->step[width - 1];
+        }
+        KILN_TILE_UNROLL
+        for (int i = 0; i < height * width; i++)
+            results[row + i / width][i % width] = sums[i / width][i % width];
+    }
+    return row;
+}
+
+KILN_TILE_INLINE void multiply_rows_as(const bool wide, const int width, const integer_job *job,
+                                       const integer_strip *strip, const char *a, ptrdiff_t rows, tile_row results[]) {
+    enum { SHORTER = TALLEST_TILE > 3 ? 3 : 1 };
+    ptrdiff_t done = multiply_integer_tiles(wide, TALLEST_TILE, width, job, strip, a, rows, results);
+    if (SHORTER > 1)
+        done += multiply_integer_tiles(wide, SHORTER, width, job, strip, a + done * job->row_bytes, rows - done,
+                                       results + done);
+    multiply_integer_tiles(wide, 1, width, job, strip, a + done * job->row_bytes, rows - done, results + done);
+}
+
+static __attribute__((noinline)) void multiply_integer_rows(const integer_job *job, const integer_strip *strip,
+                                                            const char *a, ptrdiff_t rows, tile_row results[]) {
+    const bool is_whole = strip->columns > KILN_SUM_LANES;
+    if (takes_halves(job) && is_whole)
+        multiply_rows_as(true, 2, job, strip, a, rows, results);
+    else if (takes_halves(job))
+        multiply_rows_as(true, 1, job, strip, a, rows, results);
+    else if (is_whole)
+        multiply_rows_as(false, 2, job, strip, a, rows, results);
+    else
+        multiply_rows_as(false, 1, job, strip, a, rows, results);
+}
+
+static void store_integer_rows(const kiln_integer_layer *layer, const integer_strip *strip, kiln_range rows,
+                               tile_row sums[]) {
+    const ptrdiff_t y_row = layer->groups * layer->columns, height = rows.end - rows.begin;
+    const kiln_rounder rounder = kiln_rounder_for(layer->rounding);
+    for (int j = 0; j * KILN_SUM_LANES < strip->columns; j++) {
+        const ptrdiff_t first = rows.begin * y_row + strip->first_column + j * KILN_SUM_LANES;
+        const ptrdiff_t count = strip->columns - j * KILN_SUM_LANES;
+        const vreals scales = strip->scales[j];
+        uint8_t *levels = (uint8_t *)layer->y + first;
+        if (KILN_USES(gives_floats) && layer->gives_floats) {
+            for (ptrdiff_t i = 0; i < height; i++)
+                kiln_store_reals((float *)layer->y + first + i * y_row, kiln_scaled(sums[i][j], scales), count);
+        } else if (count >= KILN_SUM_LANES) {
+            for (ptrdiff_t i = 0; i < height; i++, levels += y_row)
+                kiln_store_levels(levels, kiln_scaled(sums[i][j], scales), rounder, KILN_SUM_LANES);
+        } else {
+            for (ptrdiff_t i = 0; i < height; i++, levels += y_row)
+                kiln_store_levels(levels, kiln_scaled(sums[i][j], scales), rounder, count);
+        }
+    }
+}
+
+/* Sums are rounded apart from their tiles, so that neither loop is short of registers. */
+static void multiply_strip(const integer_job *job, const integer_strip *strip, const char *a, kiln_range rows) {
+    enum { ROWS_AT_ONCE = 24 };
+    tile_row sums[ROWS_AT_ONCE];
+    for (ptrdiff_t row = rows.begin; row < rows.end; row += ROWS_AT_ONCE) {
+        const ptrdiff_t count = kiln_least(ROWS_AT_ONCE, rows.end - row);
+        multiply_integer_rows(job, strip, a + (row - rows.begin) * job->row_bytes, count, sums);
+        store_integer_rows(job->layer, strip, (kiln_range){row, row + count}, sums);
+    }
+}
+
+KILN_INLINE ptrdiff_t widened_strip_bytes(const integer_job *job) {
+    return takes_halves(job) ? 2 * job->quads * STRIP_VECTORS * sizeof(vsums) : 0;
+}
+
+/* One of `parts` shares of [0, count), which begins at a multiple of `unit`. */
+static kiln_range share_in_units(ptrdiff_t count, ptrdiff_t unit, ptrdiff_t parts, ptrdiff_t part) {
+    const ptrdiff_t units = kiln_groups_of(count, unit), each = units / parts, longer = units % parts;
+    const ptrdiff_t begin = part * each + kiln_least(part, longer);
+    return (kiln_range){begin * unit, kiln_least(count, (begin + each + (part < longer)) * unit)};
+}
+
+static void do_integer_blocks(const kiln_thread *thread, const void *untyped, ptrdiff_t begin, ptrdiff_t end) {
+    const integer_job *job = untyped;
+    const kiln_integer_layer *layer = job->layer;
+    char *a = (char *)thread->scratch + widened_strip_bytes(job);
+    for (ptrdiff_t index = begin; index < end; index++) {
+        const ptrdiff_t band = index / job->row_parts, group = band % layer->groups;
+        const kiln_range rows = share_in_units(layer->rows, TALLEST_TILE, job->row_parts, index % job->row_parts);
+        const kiln_range columns =
+            share_in_units(layer->columns, STRIP_COLUMNS, job->column_parts, band / layer->groups);
+        gather_integer_rows(job, group, rows, a);
+        for (ptrdiff_t column = columns.begin; column < columns.end; column += STRIP_COLUMNS) {
+            integer_strip strip;
+            find_strip(job, group, column, &strip, (vsums *)thread->scratch);
+            multiply_strip(job, &strip, a, rows);
+        }
+        if (layer->map.function) {
+            const ptrdiff_t y_row = layer->groups * layer->columns, first = group * layer->columns;
+            kiln_apply(&layer->map, rows, (kiln_range){first + columns.begin, first + columns.end},
+                       (float *)layer->y + rows.begin * y_row + first + columns.begin, y_row);
+        }
+    }
 }
 
 KILN_API void kiln_integer_dense(const kiln_thread *thread, const kiln_integer_layer *layer) {
-    kiln_dense_with(thread, &layer->dense, multiply_integer_block, true);
+    enum { NEAR_BYTES = 16 << 10, FEWEST_BLOCK_ROWS = 96, FEWEST_ROWS_TO_SHARE = 36 };
+    integer_job job = {.layer = layer, .is_wide = layer->weights_zero != 0, .x_end = kiln_end_of_x(layer)};
+    job.quads = kiln_groups_of(layer->depth, 4);
+    /* Rows a multiple of 512 bytes apart would share the sets of the cache. */
+    const bool has_gaps = layer->window || job.quads % 64 == 0;
+    job.row_bytes = (4 * job.quads + (has_gaps ? kiln_round_up(COPIED_AT_ONCE, 4) : 0)) << takes_halves(&job);
+
+    const ptrdiff_t room = layer->scratch_bytes - widened_strip_bytes(&job) - 2 * COPIED_AT_ONCE;
+    const ptrdiff_t block_rows =
+        kiln_least(room / job.row_bytes, kiln_most(NEAR_BYTES / job.row_bytes, FEWEST_BLOCK_ROWS));
+    const ptrdiff_t tiles = kiln_groups_of(layer->rows, TALLEST_TILE);
+    const ptrdiff_t strips = kiln_groups_of(layer->columns, STRIP_COLUMNS);
+    job.row_parts = kiln_groups_of(tiles, block_rows / TALLEST_TILE);
+    job.column_parts = 1;
+    if (KILN_MAX_THREADS == 1) return do_integer_blocks(thread, &job, 0, job.row_parts * layer->groups);
+
+    /* Threads share out rows if each gets enough of them, and otherwise columns, so that weights are read once. */
+    const double cycles = (layer->rows + 2.0) * (2 * job.quads + 4) * strips * layer->groups;
+    const int threads = kiln_threads_for(thread, cycles);
+    if (layer->rows >= threads * FEWEST_ROWS_TO_SHARE || strips < threads)
+        job.row_parts = kiln_least(kiln_round_up(job.row_parts, threads), tiles);
+    else
+        job.column_parts = threads;
+    const ptrdiff_t tasks = job.row_parts * job.column_parts * layer->groups;
+    kiln_split(thread, do_integer_blocks, &job, tasks, cycles / tasks);
 }

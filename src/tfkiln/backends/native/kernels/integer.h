@@ -1,43 +1,64 @@
-/* Dense layers and convolutions in 8-bit arithmetic, from floats to floats. */
+/* Products and convolutions of 8-bit levels. Sums are exact, so every processor gives the same levels. */
 #ifndef KILN_INTEGER_H
 #define KILN_INTEGER_H
 
-#include "dense.h"
+#include "map.h"
+#include "threads.h"
+#include "window.h"
 
-/* x is rounded to q = clamp(round(x * inverse_scale) + zero_point, -128, 127). */
+/* A number of steps becomes the level round(clamp(steps, low, high)) + zero_point. */
 typedef struct {
-    float inverse_scale;
-    int zero_point;
+    float low, high;
+    uint32_t zero_point;
 } kiln_rounding;
 
-/* Rounds `count` floats, a multiple of 16, to bytes that hold q ^ zero_point, so that padding is all zeros. */
+/* A result is (start + sum of x * (weight - weights_zero)) * scale, with x as an unsigned level. So a column's start
+ * holds its bias, less what the zero point of x adds. */
 typedef struct {
-    ptrdiff_t count;
-    kiln_rounding rounding;
-    const float *x;
+    ptrdiff_t rows, columns, depth; /* Columns and depth are those of one group. */
+    ptrdiff_t groups;
+    const kiln_window *window; /* Or NULL, if each row of y comes from the same row of x. */
+
+    const uint8_t *x;
+    uint8_t x_flip; /* x ^ x_flip is unsigned. */
+    uint8_t x_zero; /* The unsigned level of zero, which padding has. */
+
+    /* For all the columns, int32 starts, then float scales, then int8 weights. A vector may be read from any of them.
+     */
+    const char *parameters;
+    int16_t weights_zero;
+
     void *y;
-} kiln_round_layer;
-
-KILN_API void kiln_round(const kiln_thread *thread, const kiln_round_layer *layer);
-
-/* The layer's rows are rounded as they are needed. Where windows overlap, that would round each pixel many times, so x
- * may come from kiln_round instead. Its window then counts four channels as one.
- *
- * A panel of its weights is 16 float scales, which include the input's; the 16 int32 sums of its columns; and then, for
- * each four rows, those four int8 values of each column in turn. The first two of the four must add up to no more than
- * 128 in size, and so must the last two: x86 adds pairs of products in 16 bits.
- *
- * Scratch: block_rows * (depth / 4, rounded up) + 16 floats, and with a window, 7 * depth + 16 more. */
-typedef struct {
-    kiln_layer dense;
     kiln_rounding rounding;
-    bool is_rounded;
+    bool gives_floats; /* Then there is no rounding, and the map follows. */
+    kiln_map map;
+
+    ptrdiff_t scratch_bytes; /* What each thread may use. */
 } kiln_integer_layer;
 
+/* The weights of a group are panels of 16 columns, of which the last may be narrower. For each four rows, a panel holds
+ * those four weights of each of its columns in turn. Rows past the depth hold weights_zero.
+ *
+ * Scratch: at least (depth + 32) * 2 bytes for each row and each column of a tile, and one row more. */
 KILN_API void kiln_integer_dense(const kiln_thread *thread, const kiln_integer_layer *layer);
 
-/* kiln_multiply_block for int16 values, two of which take the place of each float of `a`. A panel is as above, but with
- * two int16 values in place of each four int8 ones. The sums of its columns are not used. */
-KILN_API void kiln_multiply_pairs(const kiln_block_product *product);
+/* For a window of up to two axes. Each column is a channel, the weights are [tap][channel], and y is levels.
+ *
+ * Scratch: at least two vectors for each tap, and one for each pixel that a window spans. */
+KILN_API void kiln_integer_depthwise(const kiln_thread *thread, const kiln_integer_layer *layer);
+
+KILN_INLINE const char *kiln_integer_scales(const kiln_integer_layer *layer) {
+    return layer->parameters + 4 * layer->groups * layer->columns;
+}
+
+KILN_INLINE const char *kiln_integer_weights(const kiln_integer_layer *layer) {
+    return layer->parameters + 8 * layer->groups * layer->columns;
+}
+
+KILN_INLINE const uint8_t *kiln_end_of_x(const kiln_integer_layer *layer) {
+    const kiln_window *w = layer->window;
+    return layer->x + (w ? w->batch * w->depth.in * w->height.in * w->width.in * w->channels
+                         : layer->rows * layer->depth * layer->groups);
+}
 
 #endif

@@ -104,24 +104,24 @@ KILN_EACH_TILE_HEIGHT(DEFINE_TILES)
 #undef DEFINE_TILES
 
 #define LIST_TILES(height) {half_float_tiles_##height, whole_float_tiles_##height, wide_float_tiles_##height},
-static kiln_tile_loops float_tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_TILES)};
+static kiln_tile_loops tile_loops = {KILN_EACH_TILE_HEIGHT(LIST_TILES)};
 #undef LIST_TILES
 
 enum { HALF_TILE_COLUMNS = KILN_TILE_COLUMNS / 2 };
 
 /* Tiles differ in height by at most 1, since a short last tile would leave the multipliers waiting on each other. */
-static void multiply_whole_vectors(kiln_tile_loops loops, const kiln_panel_product *p) {
+static void multiply_whole_vectors(const kiln_panel_product *p) {
     const int form = (p->columns - 1) / HALF_TILE_COLUMNS;
     const unsigned rows = p->rows, tiles = form == 2 ? (rows + 3) / 4 : (rows + KILN_TILE_ROWS - 1) / KILN_TILE_ROWS;
     const ptrdiff_t height = rows / tiles, in_taller = rows % tiles * (height + 1);
     const ptrdiff_t passes = tiles * (p->depth / KILN_UNROLLED_STEPS);
     const ptrdiff_t step = p->upcoming_bytes && passes ? kiln_groups_of(kiln_prefetched_part(p), passes) : 0;
-    if (in_taller) loops[height][form](p, 0, in_taller, step);
-    loops[height - 1][form](p, in_taller, rows, step);
+    if (in_taller) tile_loops[height][form](p, 0, in_taller, step);
+    tile_loops[height - 1][form](p, in_taller, rows, step);
 }
 
 /* A tile that c has no room for is computed in a buffer. */
-static void multiply_ragged(kiln_tile_loops loops, const kiln_panel_product *p) {
+static void multiply_ragged(const kiln_panel_product *p) {
     enum { BUFFER_ROWS = 8 * KILN_TILE_ROWS, BUFFER_COLUMNS = 2 * KILN_PANEL };
     _Alignas(KILN_CACHE_LINE) float buffer[BUFFER_ROWS][BUFFER_COLUMNS];
     const ptrdiff_t columns = p->columns, width = kiln_round_up(columns, HALF_TILE_COLUMNS);
@@ -140,7 +140,7 @@ static void multiply_ragged(kiln_tile_loops loops, const kiln_panel_product *p) 
             for (ptrdiff_t i = 0; i < part.rows; i++, from += p->addend.row)
                 vstore(buffer[i] + j, vload_first(from, columns - j, 0));
         }
-        multiply_whole_vectors(loops, &part);
+        multiply_whole_vectors(&part);
         /* Column by column, so that each loop copies pieces of one size. */
         ptrdiff_t j = 0;
         KILN_UNROLL
@@ -154,12 +154,10 @@ static void multiply_ragged(kiln_tile_loops loops, const kiln_panel_product *p) 
     }
 }
 
-KILN_API void kiln_multiply_panel_with(kiln_tile_loops loops, const kiln_panel_product *p) {
+KILN_API void kiln_multiply_panel(const kiln_panel_product *p) {
     if (p->rows == 0) return;
     if (p->columns % HALF_TILE_COLUMNS == 0)
-        multiply_whole_vectors(loops, p);
+        multiply_whole_vectors(p);
     else
-        multiply_ragged(loops, p);
+        multiply_ragged(p);
 }
-
-KILN_API void kiln_multiply_panel(const kiln_panel_product *p) { kiln_multiply_panel_with(float_tile_loops, p); }

@@ -62,9 +62,6 @@ enum { KILN_HALF_TILE_VECTORS = KILN_TILE_VECTORS / 2 };
         function(__VA_ARGS__, KILN_HALF_TILE_VECTORS, p, first, end, step);                                            \
     }
 
-/* kiln_multiply_panel with other arithmetic. */
-KILN_API void kiln_multiply_panel_with(kiln_tile_loops loops, const kiln_panel_product *product);
-
 /* A tile loop takes so many steps in depth at a time. Unrolling is worth a seventh of the speed where the core's other
  * hardware thread is busy. */
 enum { KILN_UNROLLED_STEPS = 8 };

@@ -8,20 +8,16 @@ enum { MOST_PLACES = KILN_LARGEST_PATCH * KILN_LARGEST_PATCH, MOST_OUTPUTS = KIL
 
 /* Calls an inline function with the transform as a constant, for the forms that the model uses. */
 #define WITH_TRANSFORM(form, function, ...)                                                                            \
-    if (KILN_USES(KILN_F2_5) && form == KILN_F2_5) function((kiln_transform){1, 2, 6, false}, __VA_ARGS__);            \
-    if (KILN_USES(KILN_F3_4) && form == KILN_F3_4) function((kiln_transform){1, 3, 6, false}, __VA_ARGS__);            \
-    if (KILN_USES(KILN_F4_3) && form == KILN_F4_3) function((kiln_transform){1, 4, 6, false}, __VA_ARGS__);            \
-    if (KILN_USES(KILN_F5_2) && form == KILN_F5_2) function((kiln_transform){1, 5, 6, false}, __VA_ARGS__);            \
-    if (KILN_USES(KILN_F2X2_3X3) && form == KILN_F2X2_3X3) function((kiln_transform){2, 2, 4, false}, __VA_ARGS__);    \
-    if (KILN_USES(KILN_F3X3_2X2) && form == KILN_F3X3_2X2) function((kiln_transform){2, 3, 4, false}, __VA_ARGS__);    \
-    if (KILN_USES(KILN_F2X2_5X5) && form == KILN_F2X2_5X5) function((kiln_transform){2, 2, 6, false}, __VA_ARGS__);    \
-    if (KILN_USES(KILN_F3X3_4X4) && form == KILN_F3X3_4X4) function((kiln_transform){2, 3, 6, false}, __VA_ARGS__);    \
-    if (KILN_USES(KILN_F4X4_3X3) && form == KILN_F4X4_3X3) function((kiln_transform){2, 4, 6, false}, __VA_ARGS__);    \
-    if (KILN_USES(KILN_F5X5_2X2) && form == KILN_F5X5_2X2) function((kiln_transform){2, 5, 6, false}, __VA_ARGS__);    \
-    if (KILN_USES(KILN_F2X2_3X3_IN_INTEGERS) && form == KILN_F2X2_3X3_IN_INTEGERS)                                     \
-        function((kiln_transform){2, 2, 4, true}, __VA_ARGS__);                                                        \
-    if (KILN_USES(KILN_F4X4_3X3_IN_INTEGERS) && form == KILN_F4X4_3X3_IN_INTEGERS)                                     \
-        function((kiln_transform){2, 4, 6, true}, __VA_ARGS__);
+    if (KILN_USES(KILN_F2_5) && form == KILN_F2_5) function((kiln_transform){1, 2, 6}, __VA_ARGS__);                   \
+    if (KILN_USES(KILN_F3_4) && form == KILN_F3_4) function((kiln_transform){1, 3, 6}, __VA_ARGS__);                   \
+    if (KILN_USES(KILN_F4_3) && form == KILN_F4_3) function((kiln_transform){1, 4, 6}, __VA_ARGS__);                   \
+    if (KILN_USES(KILN_F5_2) && form == KILN_F5_2) function((kiln_transform){1, 5, 6}, __VA_ARGS__);                   \
+    if (KILN_USES(KILN_F2X2_3X3) && form == KILN_F2X2_3X3) function((kiln_transform){2, 2, 4}, __VA_ARGS__);           \
+    if (KILN_USES(KILN_F3X3_2X2) && form == KILN_F3X3_2X2) function((kiln_transform){2, 3, 4}, __VA_ARGS__);           \
+    if (KILN_USES(KILN_F2X2_5X5) && form == KILN_F2X2_5X5) function((kiln_transform){2, 2, 6}, __VA_ARGS__);           \
+    if (KILN_USES(KILN_F3X3_4X4) && form == KILN_F3X3_4X4) function((kiln_transform){2, 3, 6}, __VA_ARGS__);           \
+    if (KILN_USES(KILN_F4X4_3X3) && form == KILN_F4X4_3X3) function((kiln_transform){2, 4, 6}, __VA_ARGS__);           \
+    if (KILN_USES(KILN_F5X5_2X2) && form == KILN_F5X5_2X2) function((kiln_transform){2, 5, 6}, __VA_ARGS__);
 
 /* Geometry */
 
@@ -89,35 +85,15 @@ static void find_patch(const kiln_winograd_layer *layer, kiln_pixel corner, kiln
 
 /* From pixels to places */
 
-/* Floats of this size have no fraction, and their low bits count in ones. */
-static const float whole_number_shift = 0x1.8p23f;
-
-/* In steps from the zero point. */
-KILN_INLINE vfloat round_to_steps(kiln_rounding rounding, vfloat x) {
-    const float low = -128.0f - rounding.zero_point;
-    return vclamp(x * rounding.inverse_scale, low, low + 255) + whole_number_shift - whole_number_shift;
-}
-
-KILN_INLINE void store_place(const kiln_transform t, float *place, ptrdiff_t channel, vfloat x) {
-    if (!t.in_integers) {
-        vstore(place + channel, x);
-        return;
-    }
-    typedef int16_t shorts __attribute__((vector_size(2 * KILN_LANES)));
-    const shorts narrow = __builtin_convertvector((vint)(x + whole_number_shift), shorts);
-    memcpy(place + channel / 2, &narrow, sizeof narrow);
-}
-
 /* Transforms all the channels of one patch, whose places are written `stride` apart. Adds each pixel's weighted squares
  * to its `energies`. */
 KILN_INLINE void scatter_patch(const kiln_transform t, const kiln_winograd_layer *layer, const float *const pixels[],
                                float *to, ptrdiff_t stride, vfloat energies[]) {
-    const kiln_rounding rounding = layer->rounding;
     const size_t next_patch =
         layer->width.tile * layer->direct.window->width.stride * layer->direct.x.row * sizeof(float);
     for (ptrdiff_t next = 0, channels = layer->direct.window->channels; next < channels; next += KILN_LANES) {
         const ptrdiff_t channel = kiln_least(next, channels - KILN_LANES); /* The last vector may overlap. */
-        const vfloat weight = t.in_integers ? vsplat(0) : vload(layer->channel_weights + channel);
+        const vfloat weight = vload(layer->channel_weights + channel);
         vfloat rows[KILN_LARGEST_PATCH][KILN_LARGEST_PATCH], line[KILN_LARGEST_PATCH], column[KILN_LARGEST_PATCH];
         for (int i = 0; i < (t.axes == 2 ? t.size : 1); i++) {
             KILN_UNROLL
@@ -125,17 +101,14 @@ KILN_INLINE void scatter_patch(const kiln_transform t, const kiln_winograd_layer
                 line[j] = vload(pixels[i * t.size + j] + channel);
                 if (j >= t.size - t.tile)
                     __builtin_prefetch((void *)((uintptr_t)(pixels[i * t.size + j] + channel) + next_patch));
-                if (t.in_integers)
-                    line[j] = round_to_steps(rounding, line[j]);
-                else
-                    energies[i * t.size + j] += line[j] * weight * line[j];
+                energies[i * t.size + j] += line[j] * weight * line[j];
             }
             kiln_transform_input(t, line, rows[i]);
         }
         if (t.axes == 1) {
             KILN_UNROLL
             for (int j = 0; j < t.size; j++)
-                store_place(t, to + j * stride, channel, rows[0][j]);
+                vstore(to + j * stride + channel, rows[0][j]);
         }
         for (int j = 0; t.axes == 2 && j < t.size; j++) {
             KILN_UNROLL
@@ -144,7 +117,7 @@ KILN_INLINE void scatter_patch(const kiln_transform t, const kiln_winograd_layer
             kiln_transform_input(t, line, column);
             KILN_UNROLL
             for (int i = 0; i < t.size; i++)
-                store_place(t, to + (i * t.size + j) * stride, channel, column[i]);
+                vstore(to + (i * t.size + j) * stride + channel, column[i]);
         }
     }
 }
@@ -199,7 +172,7 @@ KILN_INLINE void scatter_tile(const kiln_transform t, const kiln_winograd_layer 
             }
         }
     }
-    *is_usable = t.in_integers || is_even(t, tile, energies);
+    *is_usable = is_even(t, tile, energies);
 }
 
 /* From places to pixels */
@@ -316,7 +289,7 @@ static void multiply_places(const kiln_winograd_layer *layer, ptrdiff_t tiles, k
     matrix.columns = kiln_round_up(matrix.columns, KILN_TILE_COLUMNS / 2);
     for (int place = 0, places = places_of(layer); place < places; place++) {
         const void *next = kiln_panel_at(&matrix, kiln_panel_count(&matrix));
-        layer->multiply(&(kiln_block_product){
+        kiln_multiply_block(&(kiln_block_product){
             .weights = &matrix,
             .panels = panels,
             .rows = tiles,
@@ -345,7 +318,7 @@ static void do_winograd_block(const kiln_thread *thread, const void *untyped, pt
     const ptrdiff_t channels = layer->direct.window->channels;
     const float *zeros = memset(thread->scratch, 0, channels * sizeof(float));
     float *room = thread->scratch + kiln_round_up(channels, KILN_PANEL);
-    const ptrdiff_t depth = layer->transformed.depth / (layer->rounding.inverse_scale != 0 ? 2 : 1);
+    const ptrdiff_t depth = layer->transformed.depth;
     const tile_store patches = store_tiles_at(room, tiles.end - tiles.begin, depth);
     output_tile even[MOST_TILES], uneven[MOST_TILES];
     ptrdiff_t evens = 0, unevens = 0;

@@ -13,7 +13,7 @@
 #ifndef KILN_WINOGRAD_H
 #define KILN_WINOGRAD_H
 
-#include "integer.h"
+#include "dense.h"
 
 typedef enum {
     KILN_F2_5,
@@ -26,9 +26,6 @@ typedef enum {
     KILN_F3X3_4X4,
     KILN_F4X4_3X3,
     KILN_F5X5_2X2,
-    /* x is rounded to 8 bits. Its transform and that of int8 weights then fit 16 bits, and their products are exact. */
-    KILN_F2X2_3X3_IN_INTEGERS,
-    KILN_F4X4_3X3_IN_INTEGERS,
 } kiln_winograd_form;
 
 /* An axis that is not transformed has a tile of 1, and a sheet for each tap. */
@@ -41,14 +38,12 @@ typedef struct {
  * Scratch: places * (block_tiles * (transformed.depth + 16 * block_panels) + 48) + channels + 16 floats, or what the
  * direct way needs if that is more. */
 typedef struct {
-    kiln_layer direct; /* The whole layer. In integers, it has no weights but its bias. */
+    kiln_layer direct; /* The whole layer. */
     kiln_winograd_form form;
     kiln_winograd_axis height, width;
     ptrdiff_t block_tiles, block_panels; /* At most 48 and 4. */
     kiln_weights transformed;            /* A matrix for each place in the patch, one after another. */
-    kiln_block_multiplier *multiply;     /* kiln_multiply_block, or in integers kiln_multiply_pairs. */
     const float *channel_weights;        /* For each input channel, how much its square counts in the outputs. */
-    kiln_rounding rounding;              /* All zero for a layer in floats. */
 } kiln_winograd_layer;
 
 KILN_API void kiln_winograd(const kiln_thread *thread, const kiln_winograd_layer *layer);

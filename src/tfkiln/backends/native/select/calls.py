@@ -151,7 +151,8 @@ _SOURCES = {
     "kiln_multiply_strided": ("strided", "rows"),
     "kiln_winograd": ("winograd", *_DENSE),
     **dict.fromkeys(("kiln_chain", "kiln_elementwise"), ("chain",)),
-    **dict.fromkeys(("kiln_integer_dense", "kiln_multiply_pairs", "kiln_round"), ("integer", *_DENSE)),
+    "kiln_integer_dense": ("integer",),
+    "kiln_integer_depthwise": ("integer_depthwise",),
     **dict.fromkeys(("kiln_depthwise", "kiln_average_pool", "kiln_max_pool", "kiln_max_pool_over_zeros"), ("sliding",)),
 }
 

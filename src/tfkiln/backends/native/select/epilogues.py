@@ -36,6 +36,12 @@ def follow_epilogue(plan: Plan, layer: Op, columns: Dim, may_add: bool = True) -
     return epilogue
 
 
+def follow_map(plan: Plan, layer: Op, columns: Dim) -> tuple[list[Op], Map | None]:
+    """For a kernel that does nothing in registers."""
+    ops, reads = _ops_after(plan, layer.result, columns)
+    return ops, Map.of(ops, layer.result, reads) if ops else None
+
+
 def _take_in_registers(
     epilogue: Epilogue, layer: Op, op: Op, x: Value, columns: Dim, may_add: bool, reads: _Reads
 ) -> bool:

@@ -12,7 +12,6 @@ from tfkiln.backends.native.select.maps import Operand
 from tfkiln.backends.native.select.matrices import Matrix
 from tfkiln.backends.native.select.plan import Plan
 from tfkiln.backends.native.select.windows import Window, usual
-from tfkiln.core.quantized import Grid
 from tfkiln.ir import Dim, Op, Value
 
 X, ADDEND = -2, -1
@@ -36,8 +35,6 @@ class Layer:
     """How many matrices of `rows` rows there are, each with weights of its own."""
     matrix: Matrix | None = None
     """Its weights, if they are constant."""
-    grid: Grid | None = None
-    """What x is rounded to, if the layer is computed in integers."""
     fields: dict[str, Field | Value | None] = field(default_factory=dict)
     """Those of its weights, and those that only products have."""
     scratch_floats: int = 0

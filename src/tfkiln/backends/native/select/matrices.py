@@ -28,6 +28,8 @@ class Matrix:
         values = narrow.values if narrow else _constant_behind(layer.operands[1])
         if values is None or values.size == 0 or (layer.kind == "matmul" and values.ndim > 2):
             return None
+        if narrow and narrow.scales is not None and not narrow.is_symmetric:
+            narrow, values = None, narrow.widened()
         scales = narrow.scales if narrow else None
         if layer.attrs.get("transpose_y"):
             values, scales = values.T, None if scales is None else scales.T

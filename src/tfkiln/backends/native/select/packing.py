@@ -88,16 +88,3 @@ def pack_int8(values: Array, scales: Array) -> Packed:
 def pack_int4(values: Array, scales: Array) -> Packed:
     paired = pack_int8(values[..., ::2, :] & 15 | values[..., 1::2, :] << 4, scales)
     return Packed(paired.panels, "KILN_INT4", 2 * paired.depth, 2 * paired.block)
-
-
-def fits_integer_kernel(values: Array) -> bool:
-    """Whether pairs of products fit 16 bits and whole sums 32, as `kernels/integer.h` needs."""
-    pairs = np.add(values[:-1:2], values[1::2], dtype=np.int16)
-    return len(values) <= 2**15 and bool(np.abs(pairs).max(initial=0) <= 128)
-
-
-def pack_for_integer_kernel(values: Array, scales: Array) -> Packed:
-    depth, columns = values.shape
-    heads = np.stack([scales[0].view(np.int32), values.sum(axis=0, dtype=np.int32)])
-    quads = np.pad(values, [(0, -depth % 4), (0, 0)]).reshape(-1, 4, columns).swapaxes(1, 2).copy().view(np.int32)
-    return Packed(headed(in_panels(heads), in_panels(quads[..., 0]), 1), "KILN_INT8", depth, depth)

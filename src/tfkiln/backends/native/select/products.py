@@ -19,7 +19,6 @@ from tfkiln.backends.native.select.packing import PANEL, Packed, whole_panels
 from tfkiln.backends.native.select.plan import Plan
 from tfkiln.backends.native.select.views import View, view_of
 from tfkiln.backends.native.select.windows import MOST_AXES, Window, usual
-from tfkiln.core.quantized import Grid
 from tfkiln.ir import Dim, Op, Shape, Value
 from tfkiln.ir.dims import evaluate, product
 
@@ -33,13 +32,12 @@ def find_product(plan: Plan, op: Op) -> Layer | None:
     (x, weights), matrix = op.operands, Matrix.of(op)
     *outer, columns = op.result.type.shape
     window, groups, stack = None, op.attrs.get("groups", 1), product([])
-    grid, x = _rounding_of(x, matrix) if matrix and groups == 1 else (None, x)
     if op.kind == "conv":
         kernel = weights.type.shape
         if not weights.type.is_static or 0 in kernel or len(kernel) > MOST_AXES + 2:
             return None
-        window = Window.of(op, x, tuple(evaluate(taps, {}) for taps in kernel[:-2])).behind_zeros()
-        if sliding.is_depthwise(op) and not grid:
+        window = Window.of(op, x, tuple(evaluate(taps, {}) for taps in kernel[:-2])).behind()
+        if sliding.is_depthwise(op):
             return sliding.find_depthwise(plan, op, window)
         x, depth = window.x, product(kernel[:-1])
         window = None if groups == 1 and all(axis.is_identity for axis in window.axes) else window
@@ -48,7 +46,7 @@ def find_product(plan: Plan, op: Op) -> Layer | None:
         if len(weights.type.shape) > 2:
             stack, outer = product(outer[:-1]), outer[-1:]
     epilogue = follow_epilogue(plan, op, columns)
-    layer = Layer("kiln_dense", op, product(outer), columns, None, epilogue, window, depth, groups, stack, matrix, grid)
+    layer = Layer("kiln_dense", op, product(outer), columns, None, epilogue, window, depth, groups, stack, matrix)
     layer.fields["block_rows"] = block_rows(layer)
     if op.kind == "conv":
         layer.x = matrix_of(x, product(x.type.shape[:-1]), x.type.shape[-1])
@@ -56,16 +54,6 @@ def find_product(plan: Plan, op: Op) -> Layer | None:
     else:
         _take_left_matrices(plan, layer, x)
     return layer
-
-
-def _rounding_of(x: Value, matrix: Matrix) -> tuple[Grid | None, Value]:
-    """A layer with int8 weights whose input is rounded to int8 can be computed in integers. Its kernel rounds."""
-    dequantize, scales = x.producer("core.dequantise"), matrix.scales
-    if dequantize is None or scales is None or len(scales) > 1 or not packing.fits_integer_kernel(matrix.values):
-        return None, x
-    grid, quantize = Grid.of(dequantize), dequantize.operands[0].producer("core.quantise")
-    # Without a `quantise`, x is on the grid already, and rounds to itself.
-    return grid, quantize.operands[0] if quantize and Grid.of(quantize) == grid else x
 
 
 def _take_left_matrices(plan: Plan, layer: Layer, x: Value) -> None:
@@ -95,10 +83,10 @@ def block_rows(layer: Layer) -> int:
     """As many as leave half of a 512 KiB cache to the weights and results that stream through it. Where the weights
     stay in the nearest cache, so should the rows."""
     depth, columns = usual(layer.depth), usual(layer.columns)
-    if depth * columns <= 2**12 and not layer.grid:
+    if depth * columns <= 2**12:
         return 60
-    distinct = depth // layer.window.axes[-1].taps if layer.window and not layer.grid else depth
-    fitting = (2**18 if layer.grid else 2**16) // distinct
+    distinct = depth // layer.window.axes[-1].taps if layer.window else depth
+    fitting = 2**16 // distinct
     return min(max(fitting - fitting % 30, 60), 180)
 
 

@@ -7,7 +7,7 @@ from tfkiln.backends.native.select.chains import call_in_chains
 from tfkiln.backends.native.select.concatenation import concatenate_in_place
 from tfkiln.backends.native.select.correlation import select_correlation
 from tfkiln.backends.native.select.epilogues import Epilogue, follow_prologue
-from tfkiln.backends.native.select.integer import call_integer_dense
+from tfkiln.backends.native.select.integer import select_integer_layer
 from tfkiln.backends.native.select.layers import Layer
 from tfkiln.backends.native.select.plan import Plan
 from tfkiln.backends.native.select.products import find_product, give_weights
@@ -24,8 +24,12 @@ _FINDERS = {
 }
 
 
-def select_kernels(function: Function, is_compact: bool = False) -> None:
-    """Replace the float32 ops that have a kernel, with the neighbours that it can take in. Wide matches go first."""
+def select_kernels(function: Function, is_compact: bool = False, is_microcontroller: bool = False) -> None:
+    """Replace the ops that have a kernel, with the neighbours that it can take in. Wide matches go first."""
+    plan = Plan(function, is_compact)
+    for op in plan.unclaimed("core.conv", "core.matmul"):
+        select_integer_layer(plan, op, is_microcontroller)
+    plan.commit()
     if not is_compact:  # The whole would hold its memory for longer.
         concatenate_in_place(function)
     plan, layers = Plan(function, is_compact), []
@@ -47,9 +51,6 @@ def select_kernels(function: Function, is_compact: bool = False) -> None:
 def _choose_algorithm(plan: Plan, layer: Layer) -> bool:
     """Says whether the product is still to be called, as one that may join a chain."""
     if select_winograd(plan, layer) or select_best_column(plan, layer):
-        return False
-    if layer.grid:
-        call_integer_dense(plan, layer, layer.grid)
         return False
     give_weights(plan, layer)
     return True

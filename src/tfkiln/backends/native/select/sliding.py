@@ -21,8 +21,8 @@ def find_pool(plan: Plan, op: Op) -> Layer | None:
     window = Window.of(op, op.operands[0], op.attrs["window"])
     if op.kind == "avg_pool":
         return _sliding_layer(plan, "kiln_average_pool", op, window)
-    if all(pair == (0, 0) for pair in op.attrs["padding"]) and window.behind_zeros() != window:
-        return _sliding_layer(plan, "kiln_max_pool_over_zeros", op, window.behind_zeros())
+    if all(pair == (0, 0) for pair in op.attrs["padding"]) and window.behind() != window:
+        return _sliding_layer(plan, "kiln_max_pool_over_zeros", op, window.behind())
     return _sliding_layer(plan, "kiln_max_pool", op, window)
 
 

@@ -80,11 +80,11 @@ class Window:
     def taps(self) -> int:
         return evaluate(product(axis.taps for axis in self.axes), {})
 
-    def behind_zeros(self) -> Window:
-        """The same window on the image as it was before `core.pad` framed it with zeros, if it did."""
+    def behind(self, zero: int = 0) -> Window:
+        """The same window on the image as it was before `core.pad` framed it with `zero`, if it did."""
         reshape = self.x.producer("core.reshape")  # A window along one axis is often spelt as one over two.
         pad = (reshape.operands[0] if reshape else self.x).producer("core.pad")
-        if pad is None or (fill := pad.operands[1].constant) is None or fill != 0 or len(pad.result.type.shape) < 3:
+        if pad is None or (fill := pad.operands[1].constant) is None or fill != zero or len(pad.result.type.shape) < 3:
             return self
         (batch, *sizes, channels), (first, *spatial, last) = pad.result.type.shape, pad.attrs["padding"]
         padded = [(size, pair) for size, pair in zip(sizes, spatial, strict=True) if (size, pair) != (1, (0, 0))]

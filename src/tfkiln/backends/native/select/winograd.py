@@ -11,7 +11,6 @@ import numpy as np
 from tfkiln.analysis import regrouping
 from tfkiln.backends.native.select import packing, products
 from tfkiln.backends.native.select.calls import Struct, struct
-from tfkiln.backends.native.select.integer import describe_rounding
 from tfkiln.backends.native.select.layers import Layer
 from tfkiln.backends.native.select.packing import PANEL, Packed, whole_panels
 from tfkiln.backends.native.select.plan import Plan
@@ -65,11 +64,11 @@ class Cut:
         by_sheet = taps.reshape(-1, self.taps, stride, *taps.shape[1:]).swapaxes(1, 2)
         return np.moveaxis(by_sheet.reshape(self.sheets, self.taps, *taps.shape[1:]), (0, 1), (axis, axis + 1))
 
-    def transform(self, in_integers: bool = False) -> Array:
+    def transform(self) -> Array:
         """Rows are the filter's values at the kernel's points, over their Lagrange denominators, and at infinity."""
         if self.tile == 1:
             return np.ones((1, 1))
-        points = (0, 1, -1) if self.size == 4 else (0, 1, -1, 2, -2) if in_integers else (0, 0.625, -0.625, 1.5, -1.5)
+        points = (0, 1, -1) if self.size == 4 else (0, 0.625, -0.625, 1.5, -1.5)
         denominators = [math.prod(at - other for other in points if other != at) for at in points]
         denominators[0] = abs(denominators[0])  # The kernel negates the first place of a patch of four.
         rows = np.vander(np.array(points, float), self.taps, increasing=True) / np.array(denominators)[:, None]
@@ -98,24 +97,18 @@ class Form:
         cuts = [cut for cut in (self.height, self.width) if cut.tile > 1]
         return f"KILN_F{'X'.join(str(cut.tile) for cut in cuts)}_{'X'.join(str(cut.taps) for cut in cuts)}"
 
-    def cycles(self, outputs: int, in_integers: bool) -> float:
+    def cycles(self, outputs: int) -> float:
         """Larger tiles multiply less, but have more weights to read."""
         images = usual(self.window.batch, self.window.batch) * usual(self.window.axes[0].out)
         tiles, axes = self.width.tiles(self.height.tiles(images)), (self.height.tile > 1) + (self.width.tile > 1)
         transforming = (0.35 + 0.2 * axes) * (self.depth + outputs) + 8 if axes else 0
-        # Integers are multiplied twice as fast as floats, and take a half or a quarter of the room.
-        multiplying, room = (0.5, 0.5 if axes else 0.25) if in_integers else (1, 1)
-        computing = self.places * tiles * (multiplying * self.depth * outputs / PANEL + transforming)
-        reading = room * self.places * self.depth * outputs
+        computing = self.places * tiles * (self.depth * outputs / PANEL + transforming)
+        reading = self.places * self.depth * outputs
         return max(computing, reading) + 0.3 * min(computing, reading)
 
 
-def _forms(window: Window, in_integers: bool) -> Iterator[Form]:
-    depth, height, width = window.axes
-    if in_integers:
-        if depth == Axis() and all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in (height, width)):
-            yield from (Form(window, Cut(height, tile, 3), Cut(width, tile, 3)) for tile in (4, 2))
-        return
+def _forms(window: Window) -> Iterator[Form]:
+    _, height, width = window.axes
     for pair in _FILTERS + _SMALL_FILTERS:
         down, across = Cut(height, *pair), Cut(width, *pair)
         if down.is_possible and across.is_possible:
@@ -128,55 +121,44 @@ def _forms(window: Window, in_integers: bool) -> Iterator[Form]:
 
 def select_winograd(plan: Plan, layer: Layer) -> bool:
     """Calls the kernel, if that is safe and quicker than the direct way."""
-    window, matrix, grid = layer.window, layer.matrix, layer.grid
-    if not window or not matrix or layer.groups > 1 or (plan.is_compact if grid else matrix.bits < 32):
+    window, matrix = layer.window, layer.matrix
+    if not window or not matrix or layer.groups > 1 or matrix.bits < 32:
         return False
     channels, outputs = usual(window.channels), usual(layer.columns)
-    if channels < PANEL or outputs <= PANEL // 2 or (grid and channels % 2):
+    if channels < PANEL or outputs <= PANEL // 2:
         return False
-    outputs, is_integer = whole_panels(outputs), grid is not None
+    outputs = whole_panels(outputs)
     direct = Form(window, Cut(window.axes[1]), Cut(window.axes[2]))
     most_weights = max(_MOST_GROWTH * direct.depth * outputs, 0 if plan.is_compact else _FEW_WEIGHTS)
-    cycles = {form: form.cycles(outputs, is_integer) for form in _forms(window, is_integer)}
-    limit = direct.cycles(outputs, is_integer) / _LEAST_GAIN
+    cycles = {form: form.cycles(outputs) for form in _forms(window)}
+    limit = direct.cycles(outputs) / _LEAST_GAIN
     forms = [form for form in cycles if cycles[form] < limit and form.places * form.depth * outputs <= most_weights]
     if not forms or regrouping.noise_shows(layer.op.result):
         return False
     if not regrouping.suits_winograd(matrix.widened().reshape(window.taps, channels, -1)):
         return False
-    for form in sorted(forms, key=cycles.__getitem__):
-        if grid is None:
-            _call(plan, layer, form, _transformed(matrix.values, form))
-            return True
-        assert matrix.scales is not None
-        if packed := _transformed_integers(matrix.values, matrix.scales * grid.scale, form):
-            _call(plan, layer, form, packed)
-            return True
-    return False
+    form = min(forms, key=cycles.__getitem__)
+    _call(plan, layer, form, _transformed(matrix.values, form))
+    return True
 
 
 def _call(plan: Plan, layer: Layer, form: Form, packed: Packed) -> None:
     assert layer.matrix
-    channels, grid = usual(form.window.channels), layer.grid
-    if grid:
-        layer.fields["weights"] = products.describe_weights(plan, layer)
-    else:
-        products.give_panels(plan, layer, plan.once(packing.pack, layer.matrix.values))
+    channels = usual(form.window.channels)
+    products.give_panels(plan, layer, plan.once(packing.pack, layer.matrix.values))
     block_tiles = min(max(_CACHED_FLOATS // (form.places * form.depth), 18), 48) // 6 * 6
     block_panels = min(whole_panels(usual(layer.columns)) // PANEL, 4)
     layout = {"block": packed.block, "panel_bytes": packed.panels[0].nbytes}
     described = struct(
         "kiln_winograd_layer",
         direct=layer.describe(type=""),
-        form=form.name + "_IN_INTEGERS" * bool(grid),
+        form=form.name,
         height=form.height.describe(),
         width=form.width.describe(),
         block_tiles=block_tiles,
         block_panels=block_panels,
         transformed=struct(panels=plan.constant(packed.panels), depth=form.depth, columns=layer.columns, **layout),
-        multiply="kiln_multiply_pairs" if grid else "kiln_multiply_block",
-        channel_weights=None if grid else plan.constant(_channel_weights(layer.matrix.values, channels)),
-        rounding=describe_rounding(grid) if grid else None,
+        channel_weights=plan.constant(_channel_weights(layer.matrix.values, channels)),
     )
     stores = form.places * (block_tiles * (form.depth + PANEL * block_panels) + 3 * PANEL)
     plan.call("kiln_winograd", described, layer.result, layer.ops, max(stores + channels + PANEL, layer.scratch_floats))
@@ -201,24 +183,3 @@ def _channel_weights(matrix: Array, channels: int) -> Array:
     taps = matrix.reshape(-1, channels, matrix.shape[1])
     energies = np.einsum("tco,tco->c", taps, taps, dtype=np.float64)
     return np.asarray(energies / energies.max(), np.float32)
-
-
-# The most that each row of the input's transform multiplies a size by.
-_INPUT_GAINS = {2: [2, 2, 2, 2], 4: [10, 10, 10, 6, 6, 10]}
-
-
-def _transformed_integers(values: Array, scales: Array, form: Form) -> Packed | None:
-    """Each place's fraction goes into its scales, which leaves whole numbers. None if a sum could pass 32 bits."""
-    filters, channels, tile = form.width.transform(in_integers=True), form.depth, form.width.tile
-    fractions = np.abs(filters).min(1, where=filters != 0, initial=1)
-    whole = np.rint(filters / fractions[:, None]).astype(np.int16)
-    places = np.einsum("pt,tco->pco", np.kron(whole, whole), values.reshape(9, channels, -1).astype(np.int16))
-    gains = np.kron(_INPUT_GAINS[tile], _INPUT_GAINS[tile])
-    if (255 * gains * np.abs(places).sum(1, dtype=np.int64).max(1)).max() >= 2**31:
-        return None
-    factors = np.outer(np.kron(fractions, fractions), scales[0]).astype(np.float32)
-    heads = np.stack([factors, np.zeros_like(factors)], 1)
-    pairs = places.reshape(len(places), channels // 2, 2, -1).swapaxes(2, 3).copy().view(np.int32)[..., 0]
-    return Packed(
-        packing.headed(packing.in_panels(heads), packing.in_panels(pairs), 1), "KILN_INT8", channels, channels
-    )

@@ -1,5 +1,5 @@
-/* Makes a generated function a Python built-in. It uses only CPython's stable ABI, which is declared here so that no
- * Python headers need be installed. */
+/* Makes a generated function a Python built-in. It uses only the stable ABIs of CPython and NumPy, which are declared
+ * here so that no headers need be installed. */
 #include <stdlib.h>
 #ifdef __linux__
 #include <sys/mman.h>
@@ -27,7 +27,16 @@ typedef struct {
     const char *doc;
 } PyMethodDef;
 
-enum { PyBUF_WRITABLE = 1, PyBUF_ND = 8, METH_FASTCALL = 0x80 };
+/* What follows the head of a NumPy array. Reading it takes a tenth of the time that the buffer protocol does. */
+typedef struct {
+    char *data;
+    int rank;
+    ptrdiff_t *shape, *strides;
+    PyObject *base, *dtype;
+    int flags;
+} ndarray;
+
+enum { PyBUF_ND = 8, METH_FASTCALL = 0x80, NPY_CONTIGUOUS_AND_ALIGNED = 0x101 };
 
 extern PyObject *PyExc_TypeError, _Py_NoneStruct;
 void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyBuffer_Release(Py_buffer *), PyErr_Clear(void);
@@ -35,7 +44,7 @@ void PyErr_SetString(PyObject *, const char *), PyErr_SetObject(PyObject *, PyOb
 void *PyEval_SaveThread(void), PyEval_RestoreThread(void *), *PyCapsule_GetPointer(PyObject *, const char *);
 int PyObject_GetBuffer(PyObject *, Py_buffer *, int), PyTuple_SetItem(PyObject *, ptrdiff_t, PyObject *);
 PyObject *PyTuple_New(ptrdiff_t), *PyTuple_GetItem(PyObject *, ptrdiff_t), *PyLong_FromLongLong(long long);
-PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyErr_NoMemory(void);
+PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyErr_NoMemory(void), *PyObject_Type(PyObject *);
 PyObject *PyUnicode_DecodeUTF8(const char *, ptrdiff_t, const char *);
 PyObject *PyCapsule_New(void *, const char *, void (*)(PyObject *));
 PyObject *PyObject_CallFunction(PyObject *, const char *, ...);
@@ -52,10 +61,12 @@ typedef struct {
     const int *ranks, *widths; /* Of the inputs, then the outputs. */
     const bool *batched;       /* For each input, if there is a `least_rows`. */
     int inputs, outputs, dimensions, slots, threads;
-    int least_rows; /* In a part of the batch that one thread runs by itself. 0 if the batch may not be parted. */
+    int least_rows;       /* In a part of the batch that one thread runs by itself. 0 if the batch may not be parted. */
+    ptrdiff_t head_bytes; /* Of any Python object. */
     kiln_workers *workers;
-    PyObject *dtypes, *empty, *adopt, *make_dense, *error;
-    PyObject *check; /* Raises if the call should stop. */
+    PyObject *ndarray, *dtypes; /* Of the inputs, then the outputs. */
+    PyObject *empty, *adopt, *make_dense, *error;
+    PyObject *check;  /* Raises if the call should stop. */
     PyObject *finish; /* None, or what to call on the results while the memory that they may point into still holds. */
 } kiln_program;
 
@@ -197,7 +208,25 @@ typedef struct {
     kiln_status status;
 } part;
 
-static bool view_input(const kiln_program *program, int index, PyObject *array, Py_buffer *view) {
+static const ndarray *fields_of(const kiln_program *program, PyObject *array) {
+    return (const ndarray *)((const char *)array + program->head_bytes);
+}
+
+/* For a plain array that is just as the code takes it. The caller of the built-in keeps it alive. */
+static bool view_directly(const kiln_program *program, int index, PyObject *array, Py_buffer *view, ptrdiff_t *shape) {
+    PyObject *type = PyObject_Type(array);
+    Py_DecRef(type);
+    if (type != program->ndarray) return false;
+    const ndarray *fields = fields_of(program, array);
+    if (fields->dtype != PyTuple_GetItem(program->dtypes, index) || fields->rank != program->ranks[index]) return false;
+    for (int axis = 0; axis < fields->rank; axis++)
+        shape[axis] = fields->shape[axis];
+    *view = (Py_buffer){.buf = fields->data, .shape = shape};
+    return (fields->flags & NPY_CONTIGUOUS_AND_ALIGNED) == NPY_CONTIGUOUS_AND_ALIGNED;
+}
+
+static bool view_input(const kiln_program *program, int index, PyObject *array, Py_buffer *view, ptrdiff_t *shape) {
+    if (view_directly(program, index, array, view, shape)) return true;
     const bool dense = PyObject_GetBuffer(array, view, PyBUF_ND) == 0;
     if (!dense || (uintptr_t)view->buf % kiln_least(program->widths[index], 8)) {
         dense ? PyBuffer_Release(view) : PyErr_Clear();
@@ -235,7 +264,7 @@ static PyObject *adopt_output(instance *self, int index, const kiln_tensor *tens
 static PyObject *copy_output(instance *whole, int index, const part *parts, int count) {
     const kiln_program *program = whole->program;
     const int place = program->inputs + index, rank = program->ranks[place];
-    PyObject *shape = PyTuple_New(rank), *dtype = PyTuple_GetItem(program->dtypes, index);
+    PyObject *shape = PyTuple_New(rank), *dtype = PyTuple_GetItem(program->dtypes, place);
     if (!shape) return NULL;
     for (int axis = 0; axis < rank; axis++) {
         int64_t size = 0;
@@ -250,17 +279,12 @@ static PyObject *copy_output(instance *whole, int index, const part *parts, int 
     }
     PyObject *array = PyObject_CallFunctionObjArgs(program->empty, shape, dtype, NULL);
     Py_DecRef(shape);
-    Py_buffer view;
-    if (!array || PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)) {
-        Py_DecRef(array);
-        return NULL;
-    }
-    char *to = view.buf;
+    if (!array) return NULL;
+    char *to = fields_of(program, array)->data;
     for (int i = 0; i < count; i++) {
         const ptrdiff_t bytes = bytes_in(program, place, &parts[i].tensors[place], 0);
         to = (char *)memcpy(to, parts[i].tensors[place].data, bytes) + bytes;
     }
-    PyBuffer_Release(&view);
     return array;
 }
 
@@ -373,9 +397,10 @@ static PyObject *call(PyObject *capsule, PyObject *const *arrays, ptrdiff_t coun
         return NULL;
     }
     Py_buffer views[count + 1];
+    ptrdiff_t shapes[self->program.dimensions + 1], *shape = shapes;
     int viewed = 0;
-    while (viewed < count && view_input(&self->program, viewed, arrays[viewed], &views[viewed]))
-        viewed++;
+    while (viewed < count && view_input(&self->program, viewed, arrays[viewed], &views[viewed], shape))
+        shape += self->program.ranks[viewed++];
     PyObject *result = viewed == count ? run(self, views) : NULL;
     while (viewed)
         PyBuffer_Release(&views[--viewed]);

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tfkiln import core
-from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, lowers
+from tfkiln.backends.tflite.lowering import DEQUANTIZERS, FLOAT, NUMBER, is_between_grids, lowers
 from tfkiln.backends.tflite.vocabulary import UNFUSED, tfl
 from tfkiln.core import Builder, Tensor
 from tfkiln.ir import DType, TensorType
@@ -42,6 +42,16 @@ _builtin("max", NUMBER, "maximum")
 _builtin("min", NUMBER, "minimum")
 _builtin("real", (C64, C128))
 _builtin("imag", (C64, C128))
+
+
+@lowers("hard_swish", when=is_between_grids)
+def _hard_swish(_: Builder, out: TensorType, x: Tensor) -> Tensor:
+    return tfl("hard_swish", out, x)
+
+
+@lowers("prelu", when=lambda op: is_between_grids(op) and len(op.result.type.shape) <= 4)
+def _prelu(_: Builder, out: TensorType, x: Tensor, slope: Tensor, summed: bool) -> Tensor:
+    return tfl("prelu", out, x, slope)
 
 
 @lowers("clamp", dtypes=FLOAT)
@@ -92,6 +102,8 @@ def _sign(_: Builder, out: TensorType, x: Tensor) -> Tensor:
 
 @lowers("rsqrt", dtypes=FLOAT)
 def _rsqrt(_: Builder, out: TensorType, x: Tensor) -> Tensor:
+    if x.value.producer(*DEQUANTIZERS):
+        return tfl("rsqrt", out, x)
     return 1 / core.sqrt(x)  # XNNPACK's RSQRT gives NaN for 0.
 
 
@@ -137,8 +149,8 @@ def _cast(b: Builder, out: TensorType, x: Tensor, dtype: DType) -> Tensor | None
 
 
 @lowers("quantise")
-def _quantize(_: Builder, out: TensorType, x: Tensor, **grid: float) -> Tensor:
-    return tfl("quantize", out, x, **grid)
+def _quantize(_: Builder, out: TensorType, x: Tensor, scale: float, zero_point: int, **__: Any) -> Tensor:
+    return tfl("quantize", out, x, scale=scale, zero_point=zero_point)
 
 
 @lowers("dequantise")

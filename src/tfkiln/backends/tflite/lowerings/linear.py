@@ -8,11 +8,11 @@ import numpy as np
 
 from tfkiln import core
 from tfkiln.analysis.regrouping import last_bit_shows
-from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, lowers
+from tfkiln.backends.tflite.lowering import FLOAT, NUMBER, is_between_grids, lowers
 from tfkiln.backends.tflite.lowerings.layout import HIGHEST_RANK
 from tfkiln.backends.tflite.vocabulary import UNFUSED, no_value, tfl, vector
 from tfkiln.core import Builder, Tensor, windows
-from tfkiln.ir import Dim, Op, TensorType
+from tfkiln.ir import Dim, Op, Shape, TensorType
 from tfkiln.ir.dims import product
 from tfkiln.ir.dtypes import F32
 
@@ -119,3 +119,9 @@ def _pool(kind: str, _: Builder, out: TensorType, x: Tensor, **geometry: Any) ->
 
 for _kind in ("max_pool", "avg_pool"):
     lowers(_kind, dtypes=FLOAT, when=_has_pool_kernel)(partial(_pool, _kind))
+
+
+@lowers("resize", when=is_between_grids)
+def _resize(b: Builder, out: TensorType, x: Tensor, size: Shape, method: str, **alignment: bool) -> Tensor:
+    kind = "resize_bilinear" if method == "bilinear" else "resize_nearest_neighbor"
+    return tfl(kind, out, x, vector(b, size), **alignment)

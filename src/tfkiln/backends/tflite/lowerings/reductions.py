@@ -14,7 +14,7 @@ from tfkiln.backends.tflite.vocabulary import indices, tfl, vector
 from tfkiln.core import Builder, Tensor
 from tfkiln.core.reductions import Reduction, identity_of
 from tfkiln.ir import Dim, Op, TensorType
-from tfkiln.ir.dtypes import BOOL, F32, I32, I64
+from tfkiln.ir.dtypes import BOOL, F32, I8, I32, I64, U8
 
 _SCANS = {"prod": Tensor.__mul__, "max": core.maximum, "min": core.minimum}
 
@@ -58,7 +58,7 @@ def _log_softmax(_: Builder, out: TensorType, x: Tensor) -> Tensor:
     return tfl("log_softmax", out, x)
 
 
-@lowers("arg_reduce", dtypes=NUMBER)
+@lowers("arg_reduce", dtypes=(*NUMBER, I8, U8))
 def _arg_reduce(b: Builder, out: TensorType, x: Tensor, kind: Literal["max", "min"], axis: int) -> Tensor:
     if 0 in x.shape:
         return b.zeros(out.shape, I32)

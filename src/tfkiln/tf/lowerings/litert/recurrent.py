@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 from tfkiln import core
 from tfkiln.core import Builder, Tensor
+from tfkiln.core.quantized import Grid, dequantize, grid_of, quantize, rounded
 from tfkiln.ir import Dim
+from tfkiln.ir.dtypes import I8, I16
 from tfkiln.tf.lowering import lowers
 from tfkiln.tf.lowerings.operands import expect, ranked
 
@@ -17,6 +19,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "SIGN_BIT": lambda x: (x < 0).astype(x.dtype),
 }
 _LEAST_VARIANCE = 1e-8
+_SUMS, _FRACTIONS = Grid(2.0**-12, 0, I16), Grid(2.0**-15, 0, I16)
 
 
 def _dense(x: Tensor, weights: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ def _scan(
         after = step(core.dynamic_slice(inputs, [time], [1])[0], *before)
         return [core.dynamic_update_slice(sequence, after[0][None], [time]), *after]
 
-    sequence, *last = core.for_loop(b, steps, iterate, [b.zeros((steps, *rows[0].shape), inputs.dtype), *rows])
+    sequence, *last = core.for_loop(b, steps, iterate, [b.zeros((steps, *rows[0].shape), rows[0].dtype), *rows])
     return [sequence, *(core.reshape(new, old.shape) for new, old in zip(last, states, strict=True))]
 
 
@@ -76,6 +79,9 @@ def lstm(
 
     Coupled gates have no input gate, and let in what they forget.
     """
+    is_plain = not (optional or coupled) and recurrent.rank == 2 and fused_activation_function == "TANH"
+    if is_plain and (grids := _integer_grids(x, hidden, cell)):
+        return _integer_lstm(x, kernel, recurrent, bias, [hidden, cell], grids, cell_clip, backwards)
     given, activation = dict(zip(optional, others, strict=True)), _ACTIVATIONS[fused_activation_function]
     names = ("input", "forget", "candidate", "output")[coupled:]
     units = bias.size // len(names)
@@ -103,6 +109,46 @@ def lstm(
 
     inputs = _dense(ranked(x, 3), kernel)
     return _scan(inputs if norms else inputs + bias, [hidden, cell], backwards, step)
+
+
+def _integer_grids(x: Tensor, hidden: Tensor, cell: Tensor) -> list[Grid] | None:
+    while move := x.producer("transpose", "reshape"):
+        x = x.builder.wrap(move.operands[0])
+    grids = [grid for tensor in (x, hidden, cell) if (grid := grid_of(tensor.value))]
+    return grids if [grid.dtype for grid in grids] in ([I8, I8, I16], [I16, I16, I16]) else None
+
+
+def _integer_lstm(
+    x: Tensor,
+    kernel: Tensor,
+    recurrent: Tensor,
+    bias: Tensor,
+    states: Sequence[Tensor],
+    grids: Sequence[Grid],
+    cell_clip: float,
+    backwards: bool,
+) -> list[Tensor]:
+    """Every step is rounded to 16 bits, as in LiteRT's kernel. So an export needs no floats for it either."""
+    x_grid, hidden_grid, cell_grid = grids
+
+    def wide(grid: Grid) -> Grid:
+        return grid if grid.dtype == I16 else Grid(grid.scale / 128, 0, I16)
+
+    def step(row: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
+        recalled = rounded(_dense(rounded(dequantize(hidden, hidden_grid), wide(hidden_grid)), recurrent), _SUMS)
+        total, units = rounded(dequantize(row, _SUMS) + recalled, _SUMS), cell.shape[-1]
+        entering, kept, candidate, leaving = (
+            rounded(squash(rounded(core.slice_along(total, -1, at * units, units), _SUMS)), _FRACTIONS)
+            for at, squash in enumerate((core.logistic, core.logistic, core.tanh, core.logistic))
+        )
+        cell = rounded(kept * dequantize(cell, cell_grid), cell_grid) + rounded(entering * candidate, cell_grid)
+        cell = rounded(_clipped(rounded(cell, cell_grid), cell_clip), cell_grid)
+        hidden = rounded(leaving * rounded(core.tanh(cell), _FRACTIONS), wide(hidden_grid))
+        return [quantize(hidden, hidden_grid), quantize(cell, cell_grid)]
+
+    inputs = quantize(_dense(rounded(ranked(x, 3), wide(x_grid)), kernel) + bias, _SUMS)
+    results = _scan(inputs, list(map(quantize, states, grids[1:])), backwards, step)
+    return list(map(dequantize, results, (hidden_grid, hidden_grid, cell_grid)))
 
 
 def _pieces(stacked: Tensor | None, names: Sequence[str], size: Dim) -> dict[str, Tensor]:
