@@ -17,7 +17,7 @@ from tfkiln.ir.dims import evaluate, symbol
 from tfkiln.ir.dtypes import F32
 
 THREADS = (1, 2, 3)
-SLOW_TO_BUILD = ("clang", "narrow", "neon_dot", "no_vnni")
+SLOW_TO_BUILD = ("clang", "narrow", "neon_dot", "no_vnni", "sanitized_portable")
 PRELUDE = """
 #include <assert.h>
 #include <stdio.h>

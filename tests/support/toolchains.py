@@ -14,6 +14,7 @@ KERNELS = Path(tfkiln.__file__).parent / "backends" / "native" / "kernels"
 SUPPORT = KERNELS.with_name("support")
 INCLUDES = [f"-I{KERNELS}", f"-I{SUPPORT}"]
 WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-Wno-psabi"]
+SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 IS_X86 = platform.machine() == "x86_64"
 HOST = "-march=native" if IS_X86 else "-mcpu=native"
 NO_AVX512, NO_VNNI = ["-mno-avx512f"] * IS_X86, ["-mno-avx512vnni"] * IS_X86
@@ -45,5 +46,6 @@ TOOLCHAINS = {
     "neon": Toolchain("aarch64-linux-gnu-gcc", ("-O1", "-static"), ("qemu-aarch64",)),
     "neon_dot": Toolchain("aarch64-linux-gnu-gcc", ("-O1", "-static", "-march=armv8.2-a+dotprod"), ("qemu-aarch64",)),
     "clang": Toolchain("clang", ("-O2", HOST)),
-    "sanitized": Toolchain("cc", ("-O0", "-g", HOST, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")),
+    "sanitized_portable": Toolchain("cc", ("-O0", "-g", "-DKILN_LANES=4", *SANITIZED)),
+    "sanitized": Toolchain("cc", ("-O0", "-g", HOST, *SANITIZED)),
 }

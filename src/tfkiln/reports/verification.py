@@ -224,7 +224,7 @@ def as_text(report: Mapping[str, Any]) -> str:
             for row in clipped[:_LAYERS_SHOWN]
         )
     lines += [f"note: {gap}" for gap in report["gaps"]]
-    size = size_text(report["bytes"])
+    size = size_text(report["bytes"]) + ", on TFLite Micro" * report["on_micro"]
     if weights := report["weight_bytes"]:
         size += f", {report['bytes'] / weights:.0%} of the model's {size_text(weights)} of weights"
     if not report["agrees"] and all(row["agrees"] for row in report["outputs"]):

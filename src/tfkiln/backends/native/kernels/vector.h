@@ -64,6 +64,7 @@ KILN_INLINE vint vfirst_lanes(ptrdiff_t count) { return vlane_numbers() < (int32
 
 /* Copies fewer floats than a vector holds, in pieces of fixed sizes. A masked store is slower than that on AMD. */
 KILN_INLINE void kiln_copy_few(void *to, const void *from, ptrdiff_t count) {
+    if (count <= 0) return;
     KILN_UNROLL
     for (int piece = KILN_LANES / 2; piece > 0; piece /= 2) {
         const ptrdiff_t done = (count & -(2 * piece)) * sizeof(float);
@@ -71,7 +72,7 @@ KILN_INLINE void kiln_copy_few(void *to, const void *from, ptrdiff_t count) {
     }
 }
 
-/* The first `count` lanes, or all of them if there are no more; the others are `fill`. */
+/* The first `count` lanes, which may be more than there are, or fewer than none. The others are `fill`. */
 KILN_INLINE vfloat vload_first(const float *from, ptrdiff_t count, float fill) {
     if (count >= KILN_LANES) return vload(from);
 #if KILN_AVX512
