@@ -23,7 +23,9 @@ CALLS_PER_TURN = 3
 def latencies(case, modes, seconds):
     """Of float32, then of each mode. The feed also calibrates, which speed does not depend on."""
     model, (feed, _) = tfkiln.load(case.model, signature=case.signature), case.calls[0]
-    runs = [model.compile("native", quantize=mode, calibration=[feed] * (mode in INTEGER_MODES)) for mode in (None, *modes)]
+    runs = [
+        model.compile("native", quantize=mode, calibration=[feed] * (mode in INTEGER_MODES)) for mode in (None, *modes)
+    ]
     times, deadline = [[] for _ in runs], time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         for run, samples in zip(runs, times, strict=True):

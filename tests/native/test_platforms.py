@@ -17,6 +17,7 @@ import tfkiln
 from tfkiln.backends.native.export.platforms import platform_for
 
 HERE = Path(__file__).parent
+BOARD = HERE.parent.parent / "examples/keywords/board"
 ZIG = (sys.executable, "-m", "ziglang")
 X = normal(2, 24, 24, 3)
 
@@ -95,8 +96,8 @@ def test_a_cortex_m_gives_the_answer(convert, caplog, triple, board):
     flash, weights = map(int, re.search(r"flash: (\d+) bytes .* (\d+) of weights", caplog.text).groups())
     assert weights == (folder / "net.weights").stat().st_size < flash < (folder / "libnet.a").stat().st_size
     run("make", "clean", "all", f"ZIG={' '.join(ZIG)}", folder=folder)
-    target = ["-target", platform.triple, platform.cpu.zig_flags, "-Os", "-I.", f"-T{HERE / 'cortex_m/memory.ld'}"]
-    sources = [HERE / "cortex_m/start.c", HERE / "check_answer.c", "libnet.a"]
+    target = ["-target", platform.triple, platform.cpu.zig_flags, "-Os", "-I.", f"-T{BOARD / 'memory.ld'}"]
+    sources = [BOARD / "start.c", HERE / "check_answer.c", "libnet.a"]
     run(*ZIG, "cc", *target, *sources, "-o", "image", folder=folder)
     emulated = ["-M", board, "-display", "none", "-nodefaults", "-semihosting", "-kernel", "image"]
     run("qemu-system-arm", *emulated, folder=folder)

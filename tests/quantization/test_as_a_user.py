@@ -14,6 +14,7 @@ from support.litert import operators
 import tfkiln
 from tfkiln.analysis.noise import decibels
 from tfkiln.cli import main
+from tfkiln.formats.flatbuffer_model import read_model
 
 IMAGES = normal(12, 1, 8, 8, 8)
 IMAGE, FEEDS = IMAGES[0], [{"x": x} for x in IMAGES[1:]]
@@ -260,6 +261,55 @@ def test_files_that_tensorflow_quantized_run(model, path, command, kind):
         assert decibels([expected], [y]) > 30
     if kind == "int8":
         assert len(json.loads(command("verify", model, path, "--json")[1])["layers"]) == 3
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_files_that_tensorflow_quantized_stay_as_they_are(model, path, tmp_path, kind):
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(model))
+    vars(converter).update(SETTINGS[kind], optimizations=[tf.lite.Optimize.DEFAULT])
+    path.write_bytes(converter.convert())
+    x, loaded = (IMAGE * 30).astype(np.int8) if kind == "integer ends" else IMAGE, tfkiln.load(path)
+    weight_bytes = sum(buffer.size for buffer in read_model(path)[1])
+
+    loaded.convert(again := tmp_path / "again.tflite")
+    assert sum(buffer.size for buffer in read_model(again)[1]) < 1.1 * weight_bytes
+    assert decibels([litert(path, x)], [litert(again, x)]) > 35
+    if "int" in kind:
+        assert operators(again) == operators(path)
+        assert activation_grids(again) == activation_grids(path)
+        np.testing.assert_array_equal(litert(again, x), litert(path, x))
+
+    loaded.convert(tmp_path / "net", to="c", freestanding=True)
+    assert (tmp_path / "net/net.weights").stat().st_size < 1.1 * weight_bytes
+    assert decibels([litert(path, x)], [tfkiln.load_library(tmp_path / "net")(x=x)["y"]]) > 30
+
+    loaded.convert(tmp_path / "model.mlir")
+    np.testing.assert_array_equal(
+        *(each.compile("reference")(x=x)["y"] for each in (loaded, tfkiln.load(tmp_path / "model.mlir")))
+    )
+
+
+def activation_grids(path):
+    (subgraph,) = read_model(path)[0]["subgraphs"]
+    results = (subgraph["tensors"][operator["outputs"][0]] for operator in subgraph["operators"])
+    grids = ((tensor["type"], tensor["quantization"]) for tensor in results if tensor["type"] != "float32")
+    return [(type, *grid["scale"], *grid["zero_point"]) for type, grid in grids]
+
+
+def test_a_quantised_file_needs_no_calibration(model, path, tmp_path):
+    tfkiln.load(model).convert(path, quantize="int8", calibration=FEEDS)
+    tfkiln.load(path).convert(again := tmp_path / "again.tflite", quantize="int8", integer_only=True, io_type="uint8")
+    assert operators(again)[1:-1] == operators(path)[1:-1]
+
+
+def test_convert_says_what_it_does_and_what_stays_in_float(tmp_path, path, monkeypatch, capsys):
+    model = saved(lambda x: tf.cumsum(network(x), 1), tmp_path)
+    np.savez(samples := tmp_path / "samples.npz", x=IMAGES)
+    words = ["tfkiln", "convert", model, "-o", path, "--quantize", "int8", "--calibration", samples]
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert re.search(r"(?s)sample 1 of 12.*stay in float: Cumsum 1\n.*keeps \d+", capsys.readouterr().err)
 
 
 def test_calibration_takes_what_tensorflows_converter_takes(model, tmp_path):

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfkiln.formats.flatbuffer import Table
 from tfkiln.formats.flatbuffer_tflite import builtin_of
-from tfkiln.ir.dtypes import dtype_named
 
 DESCRIPTION = "tfkiln, for TFLite Micro"
 """How a file says that it was written with the `micro` profile."""
@@ -16,8 +17,8 @@ _BY_TYPES = {
     "float32 int8": "add_n arg_max arg_min cumsum elu gather gather_nd hard_swish l2_normalization log_softmax prelu "
     "reduce_max reduce_min resize_bilinear",
     "float32 int8 int16": "abs average_pool_2d batch_matmul conv_2d depthwise_conv_2d expand_dims fully_connected "
-    "leaky_relu logistic max_pool_2d mean relu relu6 resize_nearest_neighbor rsqrt select_v2 softmax sum tanh transpose "
-    "transpose_conv",
+    "leaky_relu logistic max_pool_2d mean relu relu6 resize_nearest_neighbor rsqrt select_v2 softmax sum tanh "
+    "transpose transpose_conv",
     "float32 int8 int32": "div fill",
     "float32 int8 int16 int32": "add dynamic_update_slice mul pad padv2 split squared_difference sub",
     "float32 int8 int16 int32 int64": "greater maximum minimum pack",
@@ -92,7 +93,7 @@ class _Subgraph:
 
     def _bytes(self, at: int) -> int:
         type = self.tensors[at]["type"]
-        return _aligned(self._elements(at) * (4 if type == "resource" else dtype_named(type).bits // 8))
+        return _aligned(self._elements(at) * (4 if type == "resource" else np.dtype(type).itemsize))
 
     def lasting_bytes(self) -> int:
         total = _TENSOR_BYTES * len(self.tensors) + _OPERATOR_BYTES * len(self.operators)

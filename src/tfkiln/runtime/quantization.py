@@ -15,6 +15,7 @@ from tfkiln.passes.quantize import INTEGER_MODES, WEIGHT_BITS, Reach
 from tfkiln.passes.quantize.activations import ActivationQuantizer, Policy
 from tfkiln.passes.quantize.ends import take_levels_at_the_ends
 from tfkiln.passes.quantize.integer_forms import split_into_units, widen_float_layers
+from tfkiln.passes.quantize.levels import chain_between_bytes
 from tfkiln.passes.quantize.masks import soften_masks
 from tfkiln.passes.quantize.ranges import observed, observed_moments
 from tfkiln.passes.quantize.sensitivity import Roundings, sensitive_values
@@ -147,7 +148,8 @@ class _Trials:
 def _in_float(function: Function) -> list[Op]:
     """The ops that compute with floats. A layer that reads levels and writes floats does not count."""
     units = [unit for op in function.walk() if (unit := integer_unit(op)) and (unit.output or unit.weights)]
-    integer = {op for unit in units for op in unit.ops}
+    tables = (chain_between_bytes(op) or () for op in function.walk() if op.name == "core.quantise")
+    integer = {op for ops in (*tables, *(unit.ops for unit in units)) for op in ops}
     return [
         op
         for op in function.walk()

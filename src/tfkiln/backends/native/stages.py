@@ -107,6 +107,8 @@ def expand_composites(function: Function, is_compact: bool, machine: Machine = A
 
     Activations stay whole for now, so that such a kernel can take in the one that follows it.
     """
+    if is_compact:
+        levels.for_size.apply(function)
     if legalise(function, lambda op: op.kind in ACTIVATIONS or _has_own_code(op)):
         select_kernels(function, is_compact, machine)
 

@@ -13,7 +13,7 @@ from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.errors import Blocker
 from tfkiln.formats.flatbuffer_micro import KERNELS, ON_ANY_TYPE
 from tfkiln.ir import Function, Module, Op, Role, TensorType
-from tfkiln.ir.dtypes import BOOL, I8, I32
+from tfkiln.ir.dtypes import BOOL, I8, I32, I64
 from tfkiln.rewrite.rules import Rules
 from tfkiln.tf.passes.ranks import assumption_about
 
@@ -106,7 +106,7 @@ def blockers_in(function: Function) -> Iterator[Blocker]:
     for op in function.walk():
         if not op.name.startswith("tfl.") or op.role is not Role.PLAIN or op.kind in ("no_value", "keep"):
             continue
-        if has_open_inputs and all(value.type.dtype.name in ("int32", "int64", "bool") for value in op.results):
+        if has_open_inputs and all(x.type.is_static and x.type.dtype in (I32, I64, BOOL) for x in op.results):
             continue
         if not has_open_inputs and _opens_a_shape(op):
             yield Blocker(str(op.location), "the shape of its result depends on data.", _CUT)

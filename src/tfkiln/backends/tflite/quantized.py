@@ -164,5 +164,6 @@ def _make_parameters_integer(b: Builder, op: Op, grid: Grid, output: Grid) -> bo
     levels, sums = np.rint(offsets / units.astype(np.float64)), I64 if grid.dtype == I16 else I32
     levels = np.clip(levels + np.zeros(weights.values.shape[axis]), sums.lowest, sums.highest).astype(sums.numpy)
     narrow = stored(b, weights, 8 if op.kind == "transpose_conv" or grid.dtype == I16 else weights.bits)
-    op.set_operands([first, narrow, *others, constant(b, levels, quantized(sums, units))])
+    is_left_out = bias.producer("tfl.no_value") and grid.dtype == I16
+    op.set_operands([first, narrow, *others, bias if is_left_out else constant(b, levels, quantized(sums, units))])
     return True

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfkiln.backends.tensorflow.raiser import open_type
 from tfkiln.backends.tflite.converter import to_tfl
-from tfkiln.backends.tflite.quantized import Quantized
+from tfkiln.backends.tflite.grids import Quantized
 from tfkiln.backends.tflite.serialise import serialise
 from tfkiln.formats.flatbuffer import Table, with_defaults
 from tfkiln.formats.flatbuffer_model import as_bytes

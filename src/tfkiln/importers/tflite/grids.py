@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -118,7 +119,8 @@ class Grid:
         """`rounding` is one of those of `core.quantise`."""
         tf = Spelling(emit, [TensorType(F32)])
         if uniform := self.uniform:
-            return tf("_LiteRtQuantize", x, to=self.dtype, **vars(uniform), rounding=rounding, **how)
+            attrs: dict[str, Any] = vars(uniform) | how
+            return tf("_LiteRtQuantize", x, to=self.dtype, rounding=rounding, **attrs)
         steps = tf("RealDiv", x, self.scales)
         levels = tf("AddV2", tf("Rint", steps) if rounding == "even" else round_away(tf, steps), self.zero_points)
         return tf("Cast", tf("ClipByValue", levels, float(self.dtype.lowest), float(self.dtype.highest)), to=self.dtype)

@@ -118,8 +118,8 @@ class Kernels:
             elif place == 1 and operator.options.get("weights_format", "DEFAULT") != "DEFAULT":
                 value = self.emit.constant(_unshuffled(levels), U8)
         is_weights = (place == 1 and kind in (*_LAYERS, "batch_matmul")) or (kind in STATES and place > 0)
-        if grid and is_weights and (weights := self._weights(at, value, grid)):
-            return widened(self.emit, weights)
+        if grid and is_weights and (narrow := self._weights(at, value, grid)):
+            return widened(self.emit, narrow)
         return grid.to_real(self.emit, value, folds=kind not in _READ_LEVELS) if grid else value
 
     def _weights(self, at: int, value: Value | None = None, grid: Grid | None = None) -> NarrowWeights | None:
@@ -137,8 +137,8 @@ class Kernels:
         grid = self._grid(operator.outputs[0]) if kind in (*_ON_ONE_GRID, "quantize") else None
         if kind in _ON_ONE_GRID and grid and grid.uniform:
             stored = map(self.stored, operator.inputs)
-            reals = [grid.to_real(self.emit, x, folds=False) if x.type.dtype == grid.dtype else x for x in stored]
-            (result,) = spell(self._spelling(operator, [TensorType(F32)]), kind, reals, options)
+            read = [grid.to_real(self.emit, x, folds=False) if x.type.dtype == grid.dtype else x for x in stored]
+            (result,) = spell(self._spelling(operator, [TensorType(F32)]), kind, read, options)
             return [grid.to_levels(self.emit, result, _ON_ONE_GRID[kind])]
         if kind in _ON_LEVELS or (kind == "embedding_lookup" and types[0].dtype.is_integer):
             return spell(self._spelling(operator, types), kind, list(map(self.stored, operator.inputs)), options)

@@ -19,11 +19,11 @@ from tfkiln.ir.dtypes import BOOL, F32, I8, I16
 from tfkiln.passes.loops.carried_values import suppliers
 from tfkiln.passes.quantize import Reach, precision
 from tfkiln.passes.quantize.ranges import Range
+from tfkiln.passes.quantize.tables import curves
 from tfkiln.passes.quantize.units import (
     LAYERS,
     bias_of,
     fixed_grid,
-    has_kernel,
     integer_operands,
     integer_unit,
     is_per_channel,
@@ -31,6 +31,7 @@ from tfkiln.passes.quantize.units import (
     takes_int16,
 )
 from tfkiln.passes.quantize.weights import channel_axis, per_channel
+from tfkiln.passes.simplify.dead_code import remove_dead_code
 
 LEAST_DECIBELS = 15
 """A tensor stays in float if outliers would leave it a lower signal-to-noise ratio than this."""
@@ -61,7 +62,7 @@ class ActivationQuantizer:
         self._chained = precision.read_only_as_levels(function) if policy.reach == "chains" else set()
 
     def run(self) -> None:
-        given = set(filter(_is_from_a_file, self.function.walk()))
+        given = set(filter(_is_from_a_file, self.function.walk())) | (self._round_curves() if self.is_eager else set())
         for op in list(self.function.walk()):
             if op.parent is None or op in given or not op.name.startswith("core."):
                 continue
@@ -79,6 +80,22 @@ class ActivationQuantizer:
                 self._cast(op)
             elif self._writes_levels(op.result) and _joins_layers(op, self.is_eager):
                 self._between_layers(op)
+
+    def _round_curves(self) -> set[Op]:
+        """Only the ends of each are rounded, so that one table stands for all its ops. Gives those ops."""
+        done: set[Op] = set()
+        for source, ops, users in list(curves(self.function)):
+            end, b = ops[-1].result, self._after(ops[-1].result)
+            before, after = self._grid_for(source, I8), self._grid_for(end, I8)
+            if before and after:
+                copies = {source: rounded(b.wrap(source), before)}
+                for op in ops:
+                    operands = [copies.get(x.value, x) for x in b.operands(op)]
+                    (copies[op.result],) = b.insert(op.name, operands, [op.result.type], dict(op.attrs))
+                done.update(copy.value.op for copy in copies.values() if copy.value.op)
+                self._read_instead(end, rounded(copies[end], after).value, users)
+        remove_dead_code(self.function)
+        return done
 
     def _writes_levels(self, result: Value) -> bool:
         return result in self._chained if self.policy.reach == "chains" else self.policy.reach != "layer_inputs"
@@ -281,7 +298,7 @@ def _joins_layers(op: Op, is_eager: bool) -> bool:
     if is_eager:
         return bool(read) and splat_of(op.result) is None
     varying = [operand for operand in read if operand.constant is None]
-    return has_kernel(op) and op.kind != "matmul" and bool(varying) and all(map(grid_of, varying))
+    return op.kind != "matmul" and bool(varying) and all(map(grid_of, varying))
 
 
 def _loses_its_constant(op: Op, grid: Grid) -> bool:

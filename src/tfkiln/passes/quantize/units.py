@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfkiln.core import definition_of
 from tfkiln.core.quantized import Grid, NarrowWeights
 from tfkiln.ir import Array, DType, Op, Value
 from tfkiln.ir.dtypes import F32, I16
@@ -53,16 +52,8 @@ def keeps_grid(op: Op) -> bool:
     return op.attrs["kind"] in ("max", "min") if op.kind == "reduce" else op.kind in _MOVED
 
 
-def is_function_of_one_value(op: Op) -> bool:
-    """Whether each element of the result depends only on that of one operand, so that a table can stand for the op."""
-    definition, varying = definition_of(op), {value for value in op.operands if value.constant is None}
-    scalars = all(value.constant is None or value.constant.size == 1 for value in op.operands)
-    is_elementwise = definition is not None and definition.elementwise
-    return is_elementwise and scalars and [value.type.dims for value in varying] == [op.result.type.dims]
-
-
 def has_kernel(op: Op) -> bool:
-    """Whether an op between layers has an integer kernel of its own, rather than only a table."""
+    """Whether an op between layers has an integer kernel."""
     if op.kind == "reduce" and op.attrs["kind"] == "sum":  # Over an open size, it would outgrow any range.
         return all(isinstance(op.operands[0].type.shape[at], int) for at in op.attrs["axes"])
     return keeps_grid(op) or op.kind in (*_RESCALES, *_ONLY_IN_BYTES)
@@ -73,13 +64,10 @@ def takes_int16(op: Op) -> bool:
 
 
 def integer_operands(op: Op) -> tuple[Value, ...]:
-    """What the integer form of an op between layers would read. Empty if there is no such form."""
+    """What the integer kernel of an op between layers would read. Empty if there is no such kernel."""
     if keeps_grid(op):
         return op.operands[_MOVED[op.kind]]
-    if has_kernel(op):
-        return op.operands
-    varying = tuple(value for value in op.operands if value.constant is None)
-    return varying if is_function_of_one_value(op) and varying[0].type.dtype == F32 else ()
+    return op.operands if has_kernel(op) else ()
 
 
 def bias_of(layer: Op) -> tuple[Array, Value] | None:

@@ -74,9 +74,9 @@ static void find_steps(const depthwise_job *job, const depthwise_tile *tile, ptr
     for (ptrdiff_t y = 0; y < w->height.taps; y++, weights += taps * channels) {
         ptrdiff_t offset = y * w->height.dilation * tile->line_cells * sizeof(vsums);
         for (ptrdiff_t x = 0; x < taps; x += at_once, offset += across) {
-            vsums pair = ((kiln_load_bytes(weights + x * channels) ^ 0x80) - zero) & 0xffff;
+            vsums pair = ((kiln_spread_bytes(weights + x * channels) ^ 0x80) - zero) & 0xffff;
             if (at_once == 2 && x + 1 < taps)
-                pair |= ((kiln_load_bytes(weights + (x + 1) * channels) ^ 0x80) - zero) << 16;
+                pair |= ((kiln_spread_bytes(weights + (x + 1) * channels) ^ 0x80) - zero) << 16;
             *steps++ = (depthwise_step){pair, offset};
         }
     }
@@ -92,10 +92,10 @@ typedef struct {
 KILN_TILE_INLINE vsums level_at(const bool is_last, const depthwise_line *line, ptrdiff_t x) {
     if ((size_t)x >= (size_t)line->width) return line->padding;
     const uint8_t *from = line->start + x * line->channels;
-    if (!is_last) return kiln_load_bytes(from);
+    if (!is_last) return kiln_spread_bytes(from);
     uint8_t last[KILN_SUM_LANES] = {0};
     memcpy(last, from, kiln_least(KILN_SUM_LANES, line->x_end - from));
-    return kiln_load_bytes(last);
+    return kiln_spread_bytes(last);
 }
 
 /* A vector of the last line of all may reach past the end of x. */

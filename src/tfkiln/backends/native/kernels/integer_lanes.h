@@ -41,7 +41,7 @@ KILN_TILE_INLINE vsums kiln_load_lanes(const void *from) {
 }
 
 /* A byte for each lane. */
-KILN_TILE_INLINE vsums kiln_load_bytes(const uint8_t *from) {
+KILN_TILE_INLINE vsums kiln_spread_bytes(const uint8_t *from) {
 #if KILN_WIDE_X86
     vsums lanes;
     __asm__("vpmovzxbd %1, %0" : "=v"(lanes) : "m"(*(const uint8_t (*)[KILN_SUM_LANES])from));

@@ -1,17 +1,18 @@
-"""Rewrites that keep a quantised model in bytes between its layers, and leave its other weights as kernels need them."""
+"""Rewrites that keep a quantised model in bytes between its layers, and widen the weights of its float layers."""
 
 import math
 
 from tfkiln import core
 from tfkiln.backends.native import vocabulary
 from tfkiln.core import Builder, Tensor
+from tfkiln.core.definitions import DEFINITIONS
 from tfkiln.core.quantized import NarrowWeights, grid_of
 from tfkiln.ir import Op, TensorType
 from tfkiln.passes.quantize.levels import chain_between_bytes, moved_levels, tabulated
 from tfkiln.passes.simplify import quantized_rules
 from tfkiln.rewrite.rules import Rules
 
-rules, for_speed = Rules(quantized_rules.rules), Rules()
+rules, for_speed, for_size = Rules(quantized_rules.rules), Rules(), Rules()
 
 _CHEAP = ("dequantise", "add", "sub", "mul", "neg", "abs", "clamp", "max", "min", "leaky_relu")
 """A few of these on whole vectors are quicker than looking each element up."""
@@ -54,3 +55,13 @@ def widen_once(b: Builder, op: Op) -> Tensor | None:
     is_read_narrow = all(user.kind in ("conv", "matmul") and user.operands[1] is op.result for user in users)
     is_few_halves = weights.scales is None and weights.values.size < _FEWEST_TO_KEEP_NARROW
     return b.emit("constant", value=weights.widened()) if is_few_halves or not is_read_narrow else None
+
+
+@for_size.on("widen_weights")
+def widen_in_each_call(b: Builder, op: Op) -> Tensor:
+    """For the weights that no kernel reads narrow. Behind a view, they are not folded into floats."""
+    (values, *scales), expand = b.operands(op), DEFINITIONS[op.name].expand
+    assert expand is not None
+    hidden = values if values.size == 1 else b.insert(vocabulary.VIEW, [values], [values.type], {"offset": 0})[0]
+    widened: Tensor = expand(b, hidden, *scales, **op.attrs)
+    return widened

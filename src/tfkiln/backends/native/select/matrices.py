@@ -29,7 +29,7 @@ class Matrix:
         if values is None or values.size == 0 or (layer.kind == "matmul" and values.ndim > 2):
             return None
         if narrow and narrow.scales is not None and not narrow.is_symmetric:
-            narrow, values = None, narrow.widened()
+            values, narrow = narrow.widened(), None
         scales = narrow.scales if narrow else None
         if layer.attrs.get("transpose_y"):
             values, scales = values.T, None if scales is None else scales.T

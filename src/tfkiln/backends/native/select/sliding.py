@@ -11,6 +11,7 @@ from tfkiln.backends.native.select.matrices import Matrix
 from tfkiln.backends.native.select.packing import PANEL, aligned, whole_panels
 from tfkiln.backends.native.select.plan import Plan
 from tfkiln.backends.native.select.windows import MOST_AXES, Window
+from tfkiln.core.quantized import NarrowWeights
 from tfkiln.ir import Op
 from tfkiln.ir.dims import evaluate, product
 
@@ -35,7 +36,7 @@ def find_depthwise(plan: Plan, op: Op, window: Window) -> Layer:
     layer, channels = _sliding_layer(plan, "kiln_depthwise", op, window), evaluate(window.channels, {})
     repeats = PANEL if channels < PANEL else 1
     row = repeats * channels
-    if matrix := Matrix.of(op):
+    if (matrix := Matrix.of(op)) and not (plan.is_compact and matrix.bits < 32):
         row = whole_panels(row) | PANEL  # An odd number of cache lines spreads the taps over the cache's sets.
         taps = np.tile(matrix.widened(), repeats)
         weights = plan.constant(aligned(np.pad(taps, [(0, 0), (0, row - taps.shape[1])])))
@@ -44,6 +45,9 @@ def find_depthwise(plan: Plan, op: Op, window: Window) -> Layer:
         weights = core.broadcast_to(kernel, (window.taps, repeats, channels)).value
     bias = np.zeros(channels, np.float32) if layer.epilogue.bias is None else layer.epilogue.bias
     bias_row = plan.constant(aligned(np.tile(bias, repeats)))
+    if plan.is_compact and matrix and matrix.bits == 16 and np.array_equal(bias.astype(np.float16), bias):
+        halves = NarrowWeights(np.tile(bias, repeats).astype(np.float16), None, 16)
+        bias_row = halves.emit(plan.builder(op)).value
     layer.fields["weights"] = struct(panels=weights, block=row, bias=bias_row)
     return layer
 

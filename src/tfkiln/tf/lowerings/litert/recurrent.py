@@ -128,14 +128,16 @@ def _integer_lstm(
     cell_clip: float,
     backwards: bool,
 ) -> list[Tensor]:
-    """Every step is rounded to 16 bits, as in LiteRT's kernel. So an export needs no floats for it either."""
-    x_grid, hidden_grid, cell_grid = grids
+    """Every step is rounded to 16 bits, as in LiteRT's kernel. So an export needs no floats for it either.
 
-    def wide(grid: Grid) -> Grid:
-        return grid if grid.dtype == I16 else Grid(grid.scale / 128, 0, I16)
+    That kernel also rounds the hidden state to 8 bits. Doing so here would let the last bit of each target's sigmoid
+    change whole levels of all later steps.
+    """
+    x_grid, _, cell_grid = grids
+    state_grids = _FRACTIONS, cell_grid
 
     def step(row: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
-        recalled = rounded(_dense(rounded(dequantize(hidden, hidden_grid), wide(hidden_grid)), recurrent), _SUMS)
+        recalled = rounded(_dense(dequantize(hidden, _FRACTIONS), recurrent), _SUMS)
         total, units = rounded(dequantize(row, _SUMS) + recalled, _SUMS), cell.shape[-1]
         entering, kept, candidate, leaving = (
             rounded(squash(rounded(core.slice_along(total, -1, at * units, units), _SUMS)), _FRACTIONS)
@@ -143,12 +145,12 @@ def _integer_lstm(
         )
         cell = rounded(kept * dequantize(cell, cell_grid), cell_grid) + rounded(entering * candidate, cell_grid)
         cell = rounded(_clipped(rounded(cell, cell_grid), cell_clip), cell_grid)
-        hidden = rounded(leaving * rounded(core.tanh(cell), _FRACTIONS), wide(hidden_grid))
-        return [quantize(hidden, hidden_grid), quantize(cell, cell_grid)]
+        return list(map(quantize, (leaving * rounded(core.tanh(cell), _FRACTIONS), cell), state_grids))
 
-    inputs = quantize(_dense(rounded(ranked(x, 3), wide(x_grid)), kernel) + bias, _SUMS)
-    results = _scan(inputs, list(map(quantize, states, grids[1:])), backwards, step)
-    return list(map(dequantize, results, (hidden_grid, hidden_grid, cell_grid)))
+    wide = x_grid if x_grid.dtype == I16 else Grid(x_grid.scale / 128, 0, I16)
+    inputs = quantize(_dense(rounded(ranked(x, 3), wide), kernel) + bias, _SUMS)
+    results = _scan(inputs, list(map(quantize, states, state_grids)), backwards, step)
+    return list(map(dequantize, results, (_FRACTIONS, *state_grids)))
 
 
 def _pieces(stacked: Tensor | None, names: Sequence[str], size: Dim) -> dict[str, Tensor]:
