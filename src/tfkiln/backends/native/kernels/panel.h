@@ -26,6 +26,9 @@ enum { KILN_TILE_COLUMNS = KILN_TILE_PANELS * KILN_PANEL };
 #elif KILN_LANES == 8 || KILN_NEON
 #define KILN_TILE_ROWS 6
 #define KILN_EACH_TILE_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6)
+#elif defined(__wasm__) /* Engines keep two of x86's 16 registers for themselves. */
+#define KILN_TILE_ROWS 2
+#define KILN_EACH_TILE_HEIGHT(X) X(1) X(2)
 #else
 #define KILN_TILE_ROWS 3
 #define KILN_EACH_TILE_HEIGHT(X) X(1) X(2) X(3)

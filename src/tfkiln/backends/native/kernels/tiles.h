@@ -64,7 +64,11 @@ enum { KILN_HALF_TILE_VECTORS = KILN_TILE_VECTORS / 2 };
 
 /* A tile loop takes so many steps in depth at a time. Unrolling is worth a seventh of the speed where the core's other
  * hardware thread is busy. */
+#ifdef __wasm__
+enum { KILN_UNROLLED_STEPS = 1 }; /* V8 does all of a loop body's loads first, and then runs out of registers. */
+#else
 enum { KILN_UNROLLED_STEPS = 8 };
+#endif
 
 /* `upcoming` is fetched in several parts side by side, since one stream gets only half of the memory's bandwidth. */
 enum { KILN_PREFETCHED_PARTS = 4 };

@@ -139,6 +139,8 @@ KILN_INLINE vfloat vat_least(vfloat x, vfloat low) {
     return __builtin_ia32_maxps256(low, x);
 #elif KILN_NEON
     return vmaxq_f32(low, x);
+#elif KILN_LANES == 4 && defined(__wasm_simd128__)
+    return __builtin_wasm_pmax_f32x4(x, low);
 #else
     return vselect(low > x, low, x);
 #endif
@@ -152,6 +154,8 @@ KILN_INLINE vfloat vat_most(vfloat x, vfloat high) {
     return __builtin_ia32_minps256(high, x);
 #elif KILN_NEON
     return vminq_f32(high, x);
+#elif KILN_LANES == 4 && defined(__wasm_simd128__)
+    return __builtin_wasm_pmin_f32x4(x, high);
 #else
     return vselect(high < x, high, x);
 #endif
