@@ -138,3 +138,18 @@ def test_the_gradient_of_a_kernel():
 
     signals = normal(1, 1, 600, 2), normal(1, 1, 600, 2, seed=1)
     agrees_natively(program, *((normal(n, 41, 9, 15), normal(n, 21, 9, 37), *signals) for n in (17, 1, 0)))
+
+
+def test_the_top_k_of_many_items_are_those_of_the_exact_scores():
+    """The items differ from each other by far less than rounding them to 8 bits does."""
+    items = normal(1, 64) + 3e-3 * normal(17_003, 64)
+
+    def program(x):
+        return [
+            tf.math.top_k(tf.matmul(tf.ensure_shape(x, [None, 64]), items, transpose_b=True) + items[:, 0], 30).values
+        ]
+
+    agrees_natively(program, (normal(5, 64),), (normal(1, 64) * 0,), (normal(0, 64),))
+    with exported(program, [normal(5, 64)], "open") as (_, model, _):
+        (best,) = model().compile("native")(feed_of([normal(5, 64)])).values()
+        np.testing.assert_allclose(best, program(normal(5, 64))[0], rtol=0, atol=2e-5)

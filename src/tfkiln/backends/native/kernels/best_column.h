@@ -24,4 +24,16 @@ typedef struct {
 
 KILN_API void kiln_best_column(const kiln_thread *thread, const kiln_best_column_layer *layer);
 
+/* For the `count` largest of each row, as retrieval asks of its scores. In `y`, a row's elements that may be among
+ * those are exact, and the others are estimates that lie below all of them. There are at least 16 * count columns.
+ *
+ * Scratch: 32 * depth + 4 * count + 16 floats. */
+typedef struct {
+    kiln_best_column_layer product; /* Its block_rows and its y are not used. */
+    ptrdiff_t count;
+    float *y;
+} kiln_best_scores_layer;
+
+KILN_API void kiln_best_scores(const kiln_thread *thread, const kiln_best_scores_layer *layer);
+
 #endif

@@ -144,7 +144,7 @@ def scratch_floats(function: Function) -> Dim:
 _DENSE = ("dense", "patches", "panel", "weights")
 _SOURCES = {
     "kiln_attention": ("attention", "panel", "rows"),
-    "kiln_best_column": ("best_column", "rows", *_DENSE),
+    **dict.fromkeys(("kiln_best_column", "kiln_best_scores"), ("best_column", "rows", *_DENSE)),
     "kiln_correlate": ("correlation", "panel"),
     "kiln_dense": _DENSE,
     "kiln_multiply_sparse": ("sparse",),
