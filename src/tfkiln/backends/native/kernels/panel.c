@@ -2,31 +2,57 @@
 
 #include "tiles.h"
 
+/* With AVX, a vector holds two groups of four rows, which the same instructions transpose side by side. */
+#if defined(__AVX__) && KILN_LANES >= 8
+enum { TRANSPOSED_ROWS = 8 };
+#define FIRST_HALVES(a, b) {a[0], b[0], a[1], b[1], a[4], b[4], a[5], b[5]}
+#define SECOND_HALVES(a, b) {a[2], b[2], a[3], b[3], a[6], b[6], a[7], b[7]}
+#else
+enum { TRANSPOSED_ROWS = 4 };
+#define FIRST_HALVES(a, b) {a[0], b[0], a[1], b[1]}
+#define SECOND_HALVES(a, b) {a[2], b[2], a[3], b[3]}
+#endif
+
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+typedef float stacked_quads __attribute__((vector_size(4 * TRANSPOSED_ROWS), aligned(4), may_alias));
+
+KILN_INLINE stacked_quads load_quads(const float *from, ptrdiff_t row) {
+#if defined(__AVX__) && KILN_LANES >= 8
+    stacked_quads both;
+    __asm__("vmovups %1, %x0\n\tvinsertf128 $1, %2, %0, %0"
+            : "=&x"(both)
+            : "m"(*(const quad *)from), "m"(*(const quad *)(from + 4 * row)));
+    return both;
+#else
+    return (void)row, *(const stacked_quads *)from;
+#endif
+}
 
 /* Interleaving rows 0 with 2 and 1 with 3, twice over, transposes four rows. */
-KILN_INLINE void interleave_quads(quad q[4]) {
-    const quad a = q[0], b = q[1], c = q[2], d = q[3];
-    q[0] = (quad){a[0], c[0], a[1], c[1]};
-    q[1] = (quad){a[2], c[2], a[3], c[3]};
-    q[2] = (quad){b[0], d[0], b[1], d[1]};
-    q[3] = (quad){b[2], d[2], b[3], d[3]};
+KILN_INLINE void interleave_quads(stacked_quads q[4]) {
+    const stacked_quads a = q[0], b = q[1], c = q[2], d = q[3];
+    q[0] = (stacked_quads)FIRST_HALVES(a, c);
+    q[1] = (stacked_quads)SECOND_HALVES(a, c);
+    q[2] = (stacked_quads)FIRST_HALVES(b, d);
+    q[3] = (stacked_quads)SECOND_HALVES(b, d);
 }
+#undef FIRST_HALVES
+#undef SECOND_HALVES
 
 KILN_API void kiln_transpose(float *restrict to, ptrdiff_t to_row, const float *restrict from, ptrdiff_t from_row,
                              ptrdiff_t rows, ptrdiff_t columns) {
-    const ptrdiff_t whole_rows = rows - rows % 4, whole_columns = columns - columns % 4;
-    for (ptrdiff_t i = 0; i < whole_rows; i += 4) {
+    const ptrdiff_t whole_rows = rows - rows % TRANSPOSED_ROWS, whole_columns = columns - columns % 4;
+    for (ptrdiff_t i = 0; i < whole_rows; i += TRANSPOSED_ROWS) {
         for (ptrdiff_t j = 0; j < whole_columns; j += 4) {
-            quad q[4];
+            stacked_quads q[4];
             KILN_UNROLL
             for (int k = 0; k < 4; k++)
-                q[k] = *(const quad *)(from + (i + k) * from_row + j);
+                q[k] = load_quads(from + (i + k) * from_row + j, from_row);
             interleave_quads(q);
             interleave_quads(q);
             KILN_UNROLL
             for (int k = 0; k < 4; k++)
-                *(quad *)(to + (j + k) * to_row + i) = q[k];
+                *(stacked_quads *)(to + (j + k) * to_row + i) = q[k];
         }
     }
     for (ptrdiff_t i = 0; i < rows; i++)
