@@ -61,7 +61,7 @@ def measure(name, threads, folder):
     tensors = list(map(tf.constant, arrays))
     model, feed = load(case.tensorflow, arrays, folder)
     run = model.compile("native", threads=threads)
-    graph = tf.function(case.tensorflow, autograph=False).get_concrete_function(*tensors)
+    graph = tf.function(lambda *xs: case.tensorflow(*xs), autograph=False).get_concrete_function(*tensors)
     calls = {"tfkiln": lambda: run(feed), "graph": lambda: graph(*tensors), "eager": lambda: case.tensorflow(*tensors)}
     if case.numpy:
         calls["numpy"] = lambda: case.numpy(*arrays)

@@ -79,6 +79,8 @@ int main(int words, char **word) {
     CHECK(vfloat, 0, vround(x), rintl(a));
     CHECK(vfloat, 0, vfloor(x), floorl(a));
     CHECK(vdouble, 3, vexp_64(x), expl(a));
+    CHECK(vdouble, 4, verf_64(x), erfl(a));
+    CHECK(vdouble, 8, verfc_64(x), erfcl(a));
     CHECK(vdouble, 3, vexpm1_64(x), expm1l(a));
     CHECK(vdouble, 3, vlog_64(x), logl(a));
     CHECK(vdouble, 3, vlog1p_64(x), log1pl(a));

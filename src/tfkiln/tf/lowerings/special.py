@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -46,8 +47,11 @@ def _log_gamma(x: Tensor) -> Tensor:
     """Stirling's series, and the reflection formula for what is negative."""
     y = core.select(x < 0, 1 - x, x)
     z, terms = y + _SHIFT, [number / (2 * k * (2 * k - 1)) for k, number in enumerate(_BERNOULLI, 1)]
-    stirling = (z - 0.5) * core.log(z) - z + math.log(2 * math.pi) / 2 + _series(z, terms) / z
-    value = stirling - core.reduce(core.log(_shifted(y)), "sum", [-1])
+    # The factors that shift y up to z. Each is over z, so their product cannot overflow, and `lift` stops underflow.
+    inverse, lift = 1 / z, 2.0**40
+    shifts = reduce(Tensor.__mul__, ((y + k) * inverse for k in range(1, _SHIFT)), y * (inverse * lift))
+    stirling = (y - 0.5) * core.log(z) - z + math.log(lift * math.sqrt(2 * math.pi)) + _series(z, terms) * inverse
+    value = stirling - core.log(shifts)
     reflected = core.log(math.pi / abs(core.sin(math.pi * (x - core.round_even(x))))) - value
     return core.select(core.equal(abs(x), math.inf), math.inf, core.select(x < 0, reflected, value))
 

@@ -21,14 +21,14 @@ VECTOR_TYPES = {
 # Functions on whole registers. Each of float64 has the name of its float32 twin, followed by _64.
 _OF_FLOATS = {
     **{name: f"v{name}" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
-    **{name: f"v{name}" for name in ("round", "floor", "max", "min", "fma", "atan2")},
+    **{name: f"v{name}" for name in ("round", "floor", "max", "min", "fma", "atan2", "erf", "erfc")},
     "logistic": "vsigmoid",
 }
 _FUNCTIONS = {
     F64: {kind: f"{name}_64" for kind, name in _OF_FLOATS.items()},
     F32: {
         **_OF_FLOATS,
-        **{name: f"v{name}" for name in ("erf", "erfc", "gelu", "gelu_tanh", "swish", "pow", "hypot")},
+        **{name: f"v{name}" for name in ("gelu", "gelu_tanh", "swish", "pow", "hypot")},
         "quick_exp": "vexp_quick",
         "rem": "vfmod",
     },

@@ -116,6 +116,30 @@ KILN_INLINE vdouble vtanh_64(vdouble x) {
     return vcopysign_64(expm1 / (expm1 + 2.0), x);
 }
 
+/* erfc x within 8 ulp. */
+KILN_INLINE vdouble verfc_64(vdouble x) {
+    /* erfc(a) = exp(-a^2) t p(t), with t = 4 / (4 + a). The square of `head` is exact. */
+    const vdouble a = vclamp_64(vabs_64(x), 0, 27.5), t = 4.0 / (4.0 + a), head = (vdouble)((vlong_bits)a >> 27 << 27);
+    const vdouble p = vpolynomial_64(
+        t - 0.5625, 0.0017167294190651684, -0.001692898729787807, -0.004868805500056624, 0.004401362665885274,
+        0.010407138397617234, -0.006533377234988122, -0.022651340291166288, 0.002548318732613741, 0.04892484405544371,
+        0.03284185023315, -0.08013990342010331, -0.17674039277924125, -0.056040959712746086, 0.38729888663192885,
+        1.040617372228764, 1.6343937743203993, 1.9249846801185757, 1.8376724945473775, 1.4733766496526504,
+        1.0107421500723799, 0.5990076675876481, 0.3078220955665328);
+    const vdouble rest = vpolynomial_64((head - a) * (head + a), 1. / 6, 1. / 2, 1, 1);
+    const vdouble tail = vexp_64(-head * head) * (t * p * rest);
+    return vselect_64((vlong)(x == 0.0), vsplat_64(1), vselect_64((vlong)(x < 0.0), 2.0 - tail, tail));
+}
+
+/* erf x within 4 ulp. */
+KILN_INLINE vdouble verf_64(vdouble x) {
+    const vdouble ratio = vpolynomial_64(x * x, -7.795898827002142e-10, 1.3720064546777686e-08, -1.6208483801871705e-07,
+                                         1.6447424703317362e-06, -1.492473690741966e-05, 0.00012055294904839707,
+                                         -0.0008548325975389692, 0.0052239776071164225, -0.02686617064323777,
+                                         0.11283791670945006, -0.37612638903183543, 1.1283791670955126);
+    return vselect_64((vlong)(vabs_64(x) < 1.0), x * ratio, vcopysign_64(1.0 - verfc_64(vabs_64(x)), x));
+}
+
 KILN_INLINE vdouble vlog_64(vdouble x) {
     const double infinity = __builtin_inf();
     const uint64_t root_half = 0x3fe6a09e667f3bcd, one = 0x3ff0000000000000;

@@ -90,8 +90,10 @@ KILN_INLINE vfloat verfc(vfloat x) {
     const vfloat a = vat_most(vabs(x), vsplat(10.1f)), t = 2.0f / (2.0f + a), head = (vfloat)((vbits)a & 0xfffff000);
     const vfloat p = vpolynomial(t - 0.5f, 1.198171e-2f, -6.773155e-2f, 4.648691e-2f, 9.73734e-2f, -0.10296341f,
                                  -0.17202252f, 0.14574361f, 0.55894303f, 0.6871609f, 0.51079136f);
-    const vfloat rough = vexp(-head * head) * (t * p);
-    const vfloat tail = vfma(rough, vexpm1_reduced((head - a) * (head + a)), rough);
+    /* What the square of `head` leaves out joins the argument of exp once that is reduced. */
+    const vreduced reduced = vreduce_ln2(vat_least(-head * head, vsplat(-88.0f)));
+    const vfloat near_one = vexpm1_reduced(vfma(head - a, head + a, reduced.rest)) + 1.0f;
+    const vfloat tail = near_one * (t * p) * vpower_of_two(reduced.exponent);
     return vselect(x == 0.0f, vsplat(1), vselect(x < 0.0f, 2.0f - tail, tail));
 }
 
