@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
+from servers import Server
 from support.harness import integers
 from support.paths import ROOT
 
@@ -39,6 +40,28 @@ def test_a_base_install_runs_and_converts(tmp_path, python, source):
     assert run(tfkiln, "inspect", model, "--html", "page.html", folder=tmp_path).returncode == 0
     assert "pip install 'tfkiln[tflite]'" in run(tfkiln, "verify", model, "model.tflite", folder=tmp_path).stderr
     assert list(tmp_path.glob("venv/lib/*/site-packages/tfkiln/py.typed"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_model_runs_natively_and_is_served_with_no_compiler_on_the_path(tmp_path, source):
+    uv, programs = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "venv" / "bin"
+    subprocess.run([*uv, "venv", "--python", sys.executable, tmp_path / "venv"], check=True)
+    if source == "wheel":
+        subprocess.run([*uv, "build", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
+    address = next(tmp_path.glob("*.whl")).as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run(
+        [*uv, "pip", "install", "--python", tmp_path / "venv", f"tfkiln[cross,serve] @ {address}"], check=True
+    )
+
+    model, wave = ROOT / "examples" / "waves" / "model", [[[0.0], [0.6], [1.0], [0.6]]]
+    bare = {"cwd": tmp_path, "env": {"PATH": str(programs), "HOME": str(tmp_path)}}
+    script = f"import tfkiln; print(tfkiln.load({str(model)!r}).compile().backend)"
+    assert subprocess.check_output([programs / "python", "-c", script], text=True, **bare) == "native\n"
+    with Server(model, program=(programs / "tfkiln", "serve"), **bare) as server:
+        server.wait_until(lambda: server.request("/health")[0] == 200)
+        _, answer = server.request("/v1/models/default:predict", {"instances": wave})
+    wanted = tf.saved_model.load(str(model)).signatures["serving_default"](wave=tf.constant(wave))["probabilities"]
+    np.testing.assert_allclose(answer["predictions"], wanted, atol=1e-5)
 
 
 def decoder():
