@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.core_programs import assert_same, traced
 from support.core_semantics import normal
+from support.litert import module_of
 
 from tfkiln import Error, core
 from tfkiln.analysis.noise import decibels
@@ -15,6 +16,7 @@ from tfkiln.ir.cloning import clone_function
 from tfkiln.ir.dtypes import F32, I8
 from tfkiln.ir.verifier import verify_function
 from tfkiln.passes.quantize.units import integer_unit
+from tfkiln.runtime.calibration import interpreted
 from tfkiln.runtime.quantization import quantize
 
 SAMPLES = np.random.default_rng(1).normal(size=(9, 4, 6, 6, 8)).astype(np.float32)
@@ -177,3 +179,16 @@ def test_stablehlo_has_integer_products(tmp_path):
         write_stablehlo(module, tmp_path / "model")
         assert stored_as in (tmp_path / "model").read_text()
         assert_same(call_module(tmp_path / "model", IMAGE), run(module, IMAGE), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("calibrated_on", [12, 16])
+def test_a_mask_hides_in_integers_even_if_the_samples_hid_nothing(calibrated_on):
+    def attend(b, scores, length):
+        visible = (b.iota(16) < length).astype(F32)
+        return [core.softmax(scores + (1 - visible) * -1e9)]
+
+    scores, module = normal(40, 16), module_of(attend, normal(40, 16), np.int32(0), open_axes=False)
+    quantize(module, "int8", [{"x0": scores, "x1": np.int32(calibrated_on)}], reach="everywhere")
+    (weights,) = interpreted(module)(x0=scores, x1=np.int32(5)).values()
+    assert not weights[:, 5:].any()
+    assert decibels([np.exp(scores[:, :5]) / np.exp(scores[:, :5]).sum(1, keepdims=True)], [weights[:, :5]]) > 25

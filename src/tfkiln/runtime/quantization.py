@@ -87,9 +87,10 @@ class _Trials:
             split_into_units(function, policy.dtype, integer_only=policy.reach == "everywhere")
         watched, self.ranges = observed(function)
         results = samples.run(watched, doing="calibrating")
-        if policy.reach == "everywhere" and soften_masks(function, self.ranges):
+        if policy.reach == "everywhere" and (covered := soften_masks(function, self.ranges)):
             watched, self.ranges = observed(function)
             samples.run(watched, doing="calibrating with milder masks")
+            self.ranges |= {value: self.ranges[value] | extra for value, extra in covered.items()}
         size = sum(array.size for result in results[:1] for array in result.values())
         self.exact = results[: min(math.ceil(_VALUES_JUDGED / max(size, 1)), _MOST_CALLS_JUDGED)]
 
