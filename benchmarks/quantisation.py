@@ -54,7 +54,7 @@ def write(case, mode, path):
         process.join()
         path.touch()
     else:
-        calibration = seeded_feeds(case, 1, CALIBRATED) if mode == "int8" else ()
+        calibration = seeded_feeds(case, 1, CALIBRATED) if mode in ("int8", "int16") else ()
         model = tfkiln.load(case.model, signature=case.signature)
         model.convert(path, quantize=None if mode == "float32" else mode, calibration=calibration)
 

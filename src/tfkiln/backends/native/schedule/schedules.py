@@ -120,6 +120,8 @@ def packed_rows(nest: Nest, spans: Sequence[Dim], schedule: Schedule, access: Ac
         return None
     if element_type(nest, access).bits != access.value.type.dtype.bits:
         return None  # It takes one part of each complex number.
+    if any(loop not in inside and schedule.unroll.get(loop, 1) > 1 for loop in moving_loops(access.position)):
+        return None  # Each copy of an outer loop would need a tile of its own.
     (other,) = (loop for loop in loops if loop != schedule.vector)
     stores = [store for store in nest.stores if store.access == access]
     if any(store.room != 0 or nest.folds for store in stores) or (nest.folds and other < nest.kept):
