@@ -128,8 +128,10 @@ class Grid:
 
 def widened(emit: Emitter, weights: NarrowWeights) -> Value:
     arrays = [array for array in (weights.values, weights.scales) if array is not None]
-    attrs = {"bits": weights.bits, "zero_point": weights.zero_point, "keeps_inputs": weights.keeps_inputs}
-    return Spelling(emit, [TensorType(F32)])("_LiteRtWeights", *arrays, **attrs)
+    tf = Spelling(emit, [TensorType(F32)])
+    return tf(
+        "_LiteRtWeights", *arrays, bits=weights.bits, zero_point=weights.zero_point, keeps_inputs=weights.keeps_inputs
+    )
 
 
 def rounding_of(kind: str, shape: Shape) -> str:
