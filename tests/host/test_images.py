@@ -98,13 +98,16 @@ def test_jpeg(mode, options):
     data, is_narrow = saved(mode, **{"format": "JPEG"} | options), options.get("subsampling") == "4:2:2"
     for channels, ratio, method, fancy in itertools.product((0, 1), (1, 2, 8), ("", "INTEGER_ACCURATE"), (True, False)):
         attrs = {"channels": channels, "ratio": ratio, "dct_method": method, "fancy_upscaling": fancy}
-        if not (method and is_narrow):
+        if ratio == 1 or not (method and is_narrow):
             same("DecodeJpeg", data, **attrs)
+        if not (method and is_narrow):
             for window in [[1, 3, 9, 13], [5, 16, 12, 6], [16, 19, 16, 20], [0, 0, 37, 46]] if ratio < 8 else []:
                 same("DecodeAndCropJpeg", data, window, **attrs)
     for dtype in ("uint16", "float32"):
         same("DecodeImage", data, dtype=dtype, channels=3)
     same("DecodeGif", data)
+    same("DecodeJpeg", data.replace(b"\xff\xdb", b"stray\xff\xdb", 1) + b"and more")
+    same("DecodeJpeg", data[: len(data) // 3])
     same("DecodeAndCropJpeg", data[:-40], [0, 0, 12, 45], try_recover_truncated=True)
 
 

@@ -5,6 +5,7 @@ import re
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from support.harness import normal
 from support.litert import operators
 from support.micro import file_of, on_micro, runtime
@@ -58,6 +59,13 @@ MODELS = {
     "softplus": (SERIES, lambda: [L.Dense(8, "softplus"), L.Dense(8, "mish"), L.Dense(8, "selu")]),
     "transformer": (WORDS, lambda: [transformer]),
 }
+
+
+@pytest.fixture(autouse=True)
+def forget_the_seed():
+    """Keras seeds TensorFlow too, which would make the random ops of later tests repeat."""
+    yield
+    tf.random.set_seed(None)
 
 
 def saved(name, folder):

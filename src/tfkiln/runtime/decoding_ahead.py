@@ -22,6 +22,8 @@ register_spec(DECODE_AHEAD, OpSpec(pure=True))
 
 _DECODERS = ("tf.DecodeImage", "tf.DecodeJpeg", "tf.DecodePng", "tf.DecodeBmp", "tf.DecodeGif", "tf.DecodeWebP")
 _CALLS_AT_ONCE = 4
+_WORTH_A_THREAD = 8192
+"""Bytes. A smaller file is decoded in less time than it takes to hand it over."""
 
 
 def decode_ahead(function: Function, threads: int | None) -> None:
@@ -55,6 +57,7 @@ class DecoderAhead:
     def __init__(self, decode: Kernel, ahead: int) -> None:
         self._decode, self._ahead, self._lock = decode, ahead, new_lock()
         self._started: dict[tuple[int, int, int], tuple[bytes, Future[Sequence[Array]]]] = {}
+        self._last = 0, 0
 
     def __call__(self, batch: Array, index: Array) -> Sequence[Array]:
         at, process = int(index), os.getpid()
@@ -62,8 +65,9 @@ class DecoderAhead:
             return self._decode(batch[:1].reshape(()))
         with self._lock:
             data, future = self._started.pop((process, id(batch), at), (None, None))
-            if at == 0 or data is batch[at]:  # The loop is going through the batch in order.
+            if at == 0 or self._last == (id(batch), at - 1) or data is batch[at]:  # The loop is going in order.
                 self._start(batch, range(at + 1, min(at + 1 + self._ahead, len(batch))), process)
+            self._last = id(batch), at
         if future is None or data is not batch[at] or future.cancel():
             return self._decode(batch[at, ...])
         return future.result()
@@ -71,7 +75,8 @@ class DecoderAhead:
     def _start(self, batch: Array, places: range, process: int) -> None:
         for place in places:
             key = process, id(batch), place
-            if key not in self._started or self._started[key][0] is not batch[place]:
+            is_started = key in self._started and self._started[key][0] is batch[place]
+            if not is_started and len(batch[place]) >= _WORTH_A_THREAD:
                 self._started[key] = batch[place], _workers(process).submit(self._decode, batch[place, ...].copy())
         while len(self._started) > _CALLS_AT_ONCE * self._ahead:  # The oldest are from loops that ended early.
             del self._started[next(iter(self._started))]

@@ -1,17 +1,19 @@
 """JPEG pixels that equal TensorFlow's.
 
-TensorFlow has libjpeg use its fast inverse DCT and smooth the chroma. Pillow offers the fast DCT only without the
-smoothing, so that is done here, with libjpeg's integer arithmetic.
+TensorFlow has libjpeg use its fast inverse DCT and smooth the chroma. simplejpeg does so for a whole, sound image.
+Windows and damaged files go through Pillow, which offers the fast DCT only without the smoothing, so that is done here
+with libjpeg's integer arithmetic.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from tfkiln.errors import InvalidError, UnsupportedError
+from tfkiln.errors import InvalidError, UnsupportedError, import_extra
 from tfkiln.ir import Array
-from tfkiln.tf.host_ops.images.pillow import opened
+from tfkiln.tf.host_ops.images.pillow import check_size, opened
 
 _ONE_HALF = 1 << 15
 _END_OF_IMAGE = b"\xff\xd9"
@@ -20,8 +22,17 @@ _SMOOTHED = ((2, 2), (2, 1), (1, 2))
 
 def jpeg_pixels(data: bytes, channels: int, attrs: Mapping[str, Any], window: Sequence[int] | None = None) -> Array:
     """`attrs` are the decoding op's. `window` is a top, a left, a height and a width."""
+    is_fast, is_fancy = attrs.get("dct_method") != "INTEGER_ACCURATE", attrs.get("fancy_upscaling", True)
+    ratio = attrs.get("ratio", 1)
+    if window is None and ratio == 1 and channels in (0, 3):
+        with suppress(ValueError):  # simplejpeg refuses flaws that TensorFlow lets pass.
+            simplejpeg = import_extra("simplejpeg", "image")
+            rows, columns, colours, _ = simplejpeg.decode_jpeg_header(data)
+            check_size(rows, columns)
+            if colours in ("YCbCr", "RGB"):
+                return np.asarray(simplejpeg.decode_jpeg(data, fastdct=is_fast, fastupsample=not is_fancy))
     data += _END_OF_IMAGE if attrs.get("try_recover_truncated") else b""
-    image, ratio = opened(data, "JPEG"), attrs.get("ratio", 1)
+    image = opened(data, "JPEG")
     channels = channels or min(len(image.getbands()), 3)
     if channels not in (1, 3) or (channels, image.mode) == (1, "CMYK"):
         raise InvalidError(f"this JPEG cannot be decoded to {channels} channels")
@@ -29,7 +40,6 @@ def jpeg_pixels(data: bytes, channels: int, attrs: Mapping[str, Any], window: Se
     top, left, height, width = window or (0, 0, rows, columns)
     if min(top, left) < 0 or min(height, width) <= 0 or top + height > rows or left + width > columns:
         raise InvalidError(f"the window {window} is not inside the image")
-    is_fast, is_fancy = attrs.get("dct_method") != "INTEGER_ACCURATE", attrs.get("fancy_upscaling", True)
     steps = _chroma_steps(image, ratio) if channels == 3 else (1, 1)
     if steps in _SMOOTHED and (is_fast == is_fancy if window is None else is_fancy or not is_fast):
         pixels = _with_own_upsampling(data, ratio, is_fast, is_fancy, steps, range(left, left + width))
